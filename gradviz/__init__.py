@@ -4,22 +4,58 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from gradviz.api.benchmark_result import Benchmark
+    from gradviz.api.benchmarking import benchmark
+    from gradviz.api.gradcheck_result import GradCheck
+    from gradviz.api.gradchecking import gradcheck, numerical_gradient
     from gradviz.api.loading import load
     from gradviz.api.result import GradientError
+    from gradviz.api.stress_result import Stress
+    from gradviz.api.stressing import stress
     from gradviz.api.trace_result import Trace
     from gradviz.api.tracing import record, trace
+    from gradviz.api.watch_result import Watch
+    from gradviz.api.watching import watch
     from gradviz.data.finding import Finding
+    from gradviz.data.workload import Workload
 
-__all__ = ["Finding", "GradientError", "Trace", "load", "record", "trace"]
+__all__ = [
+    "Benchmark",
+    "Finding",
+    "GradCheck",
+    "GradientError",
+    "Stress",
+    "Trace",
+    "Watch",
+    "Workload",
+    "benchmark",
+    "gradcheck",
+    "load",
+    "numerical_gradient",
+    "record",
+    "stress",
+    "trace",
+    "watch",
+]
 
 # Imported on first use, so that `import gradviz` costs nothing and reading a result needs no torch.
 _HOMES = {
+    "Benchmark": "api.benchmark_result",
     "Finding": "data.finding",
+    "GradCheck": "api.gradcheck_result",
     "GradientError": "api.result",
+    "Stress": "api.stress_result",
     "Trace": "api.trace_result",
+    "Watch": "api.watch_result",
+    "Workload": "data.workload",
+    "benchmark": "api.benchmarking",
+    "gradcheck": "api.gradchecking",
     "load": "api.loading",
+    "numerical_gradient": "api.gradchecking",
     "record": "api.tracing",
+    "stress": "api.stressing",
     "trace": "api.tracing",
+    "watch": "api.watching",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -2,20 +2,28 @@
 
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from gradviz.api.trace_result import Trace
+import gradviz
 from gradviz.data import store
 
-_KINDS = {result._kind: result for result in [Trace]}
+_CLASSES = {
+    "trace": "Trace",
+    "watch": "Watch",
+    "gradcheck": "GradCheck",
+    "stress": "Stress",
+    "benchmark": "Benchmark",
+}
 
 
-def load(path: str | PathLike[str]) -> Trace:
+def load(path: str | PathLike[str]) -> Any:
     """Bring back a result that was saved as `.json`. This needs no model, and no torch."""
     file = Path(path).expanduser()
     kind, content = store.read(file)
-    if kind not in _KINDS:
+    if kind not in _CLASSES:
         raise ValueError(
             f"{file.name} holds a result of the kind {kind!r}, which this gradviz does not know. "
             "Update gradviz from its repository."
         )
-    return _KINDS[kind](store.decode(file, content, _KINDS[kind]._schema))
+    result = getattr(gradviz, _CLASSES[kind])
+    return result(store.decode(file, content, result._schema))

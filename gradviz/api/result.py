@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
@@ -13,6 +14,9 @@ from gradviz.data import files, store
 from gradviz.data.finding import Finding, warnings_among
 from gradviz.draw import report
 from gradviz.draw.report import Image
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Ignored = str | tuple[str, str]
 Writers = Mapping[str, Callable[[], bytes]]
@@ -103,6 +107,25 @@ class Result(ABC):
     @abstractmethod
     def _images(self) -> tuple[list[Image], str]:
         """The card's pictures, and why any is missing."""
+
+
+class PlottedResult(Result):
+    """A result whose picture is its plot."""
+
+    @abstractmethod
+    def plot(self) -> "Figure": ...
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Save by suffix: `.json` (all of it), `.html`, `.csv`, `.svg`, `.png` or `.pdf`."""
+        self._save(path, {f".{s}": partial(self._picture, s) for s in ("svg", "png", "pdf")})
+
+    def _picture(self, suffix: str) -> bytes:
+        from gradviz.draw import figures
+
+        return figures.to_bytes(self.plot(), suffix)
+
+    def _images(self) -> tuple[list[Image], str]:
+        return [Image(f"The {self._kind} plot", self._picture("svg"))], ""
 
 
 def save_by_suffix(destination: str | PathLike[str], writers: Writers) -> None:

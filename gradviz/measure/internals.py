@@ -117,6 +117,11 @@ def is_known_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def version(tensor: Tensor) -> int:
+    """How many times it has been changed in place. Fused optimizers and `.data` do not count."""
+    return tensor._version
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

@@ -1,0 +1,142 @@
+"""Everything that an optimizer can reach: its state, its attributes, and the globals it names."""
+
+import dis
+import gc
+import logging
+import sys
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MOST_OBJECTS = 400_000
+_LIBRARIES = frozenset({"torch", "numpy", "gradviz", *sys.stdlib_module_names}) - {"__main__"}
+_OPAQUE = (ModuleType, CodeType, FrameType, logging.Logger)
+
+
+@dataclass
+class Holdings:
+    """`by_holder` counts the objects and values behind each name, such as `state['history']`."""
+
+    python_bytes: int = 0
+    graph_nodes: int = 0
+    by_holder: Counter[str] = field(default_factory=Counter)
+
+
+def survey(optimizer: Any) -> Holdings:
+    found = Holdings()
+    seen: dict[int, object] = {id(optimizer): optimizer}  # kept alive, so that no id is reused
+    nodes: set[object] = set()
+    queue = deque(_roots(optimizer))
+    while queue and len(seen) < _MOST_OBJECTS:
+        holder, value = queue.popleft()
+        if id(value) in seen or isinstance(value, _OPAQUE):
+            continue
+        seen[id(value)] = value
+        found.by_holder[holder] += 1
+        if isinstance(value, type | FunctionType):
+            queue.extend(_named_by(value))
+            continue
+        found.python_bytes += _size(value)
+        if isinstance(value, list | deque) and value and _all_numbers(value):
+            found.python_bytes += len(value) * sys.getsizeof(value[-1])
+            found.by_holder[holder] += len(value)
+            continue
+        if isinstance(value, Tensor):
+            found.by_holder[holder] += _add_graph(value, nodes) + value.numel()
+        queue.extend((holder, each) for each in gc.get_referents(value))
+    found.graph_nodes = len(nodes)
+    return found
+
+
+def nonfinite_state(optimizer: Any) -> set[str]:
+    """The names of the entries that hold an inf or a NaN."""
+    return {name for name, value in _own(optimizer) if not _is_finite(value)}
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return bool((value.to_dense() if value.is_sparse else value).isfinite().all())
+    if isinstance(value, list | tuple | deque):
+        return all(map(_is_finite, value))
+    return bool(np.isfinite(value).all()) if isinstance(value, float | np.floating) else True
+
+
+def _own(optimizer: Any) -> Iterator[tuple[str, object]]:
+    state = getattr(optimizer, "state", None)
+    for key, entry in list(state.items()) if isinstance(state, dict) else ():
+        if isinstance(key, Tensor) and isinstance(entry, dict):
+            yield from ((_entry_name("state", name), value) for name, value in entry.items())
+        else:
+            yield _entry_name("state", key), entry
+    for group in getattr(optimizer, "param_groups", ()):
+        yield from ((_entry_name("group", k), v) for k, v in group.items() if k != "params")
+    for name, value in getattr(optimizer, "__dict__", {}).items():
+        yield f"self.{name}", value
+
+
+def _entry_name(table: str, key: object) -> str:
+    return f"{table}[{key!r}]" if isinstance(key, str) else table
+
+
+def _roots(optimizer: Any) -> Iterator[tuple[str, object]]:
+    yield from _own(optimizer)
+    yield "", type(optimizer)
+
+
+def _named_by(code: type | FunctionType) -> Iterator[tuple[str, object]]:
+    if isinstance(code, type):
+        for kind in code.__mro__:
+            if not _is_library(kind.__module__):
+                yield from ((f"{kind.__name__}.{k}", v) for k, v in list(vars(kind).items()))
+        return
+    # A library's decorator holds the user's function in a cell.
+    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+        yield from ((name, each) for each in gc.get_referents(cell))
+    if _is_library(code.__globals__.get("__name__")):
+        return
+    yield f"a default argument of {code.__name__}", (code.__defaults__, code.__kwdefaults__)
+    yield code.__name__, vars(code)
+    for name in _globals_read(code.__code__):
+        value = code.__globals__.get(name)
+        yield name, value
+        if isinstance(value, ModuleType) and not _is_library(value.__name__):
+            members = vars(value)
+            yield from ((f"{name}.{k}", members[k]) for k in code.__code__.co_names if k in members)
+
+
+@lru_cache(maxsize=1024)
+def _globals_read(code: CodeType) -> tuple[str, ...]:
+    names = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    for inner in code.co_consts:
+        names += _globals_read(inner) if isinstance(inner, CodeType) else ()
+    return tuple(dict.fromkeys(names))
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _all_numbers(values: list[Any] | deque[Any]) -> bool:
+    return set(map(type, values)) <= {float, int}
+
+
+def _size(value: object) -> int:
+    """A tensor's own memory is the ledger's to count."""
+    return 0 if isinstance(value, Tensor | torch.UntypedStorage) else sys.getsizeof(value, 0)
+
+
+def _add_graph(tensor: Tensor, nodes: set[object]) -> int:
+    before = len(nodes)
+    stack: list[Any] = [tensor.grad_fn]
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            stack += (each for each, _ in node.next_functions)
+    return len(nodes) - before

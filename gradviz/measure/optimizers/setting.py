@@ -1,0 +1,72 @@
+"""The conditions that a job runs under, and their undoing."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradviz.measure import restore
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Ordinary training's conditions, whatever block the caller is in. Generators are put back."""
+    with restore.randomness_kept([device]), restore.plain_arithmetic([device]), torch.enable_grad():
+        yield
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` would also seed the devices that `isolated` does not restore."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def finish_imports() -> None:
+    """A process's first optimizer imports much of torch, which is no optimizer's time or memory."""
+    weight = torch.zeros(1, requires_grad=True, device="cpu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.optim.SGD([weight]).step()
+
+
+def checked_device(device: Any) -> torch.device:
+    try:
+        chosen = torch.empty(0, device=device).device
+        if chosen.type == "meta":
+            raise ValueError("it holds no values")
+    except Exception as error:  # torch raises four different kinds
+        raise ValueError(
+            f"Cannot use the device {device!r}: {str(error).splitlines()[0].rstrip('.')}. "
+            "Pass `device='cpu'`, or one that this machine has."
+        ) from None
+    return chosen
+
+
+def checked_count(name: str, value: Any, least: int, call: str, most: int | None = None) -> int:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if whole and least <= value <= (most or value):
+        return int(value)
+    bounds = f"from {least} to {most:,}" if most else f"of {least} or more"
+    raise (ValueError if whole else TypeError)(
+        f"{name} takes a whole number {bounds}, but got {value!r}. Call it as `{call}`."
+    )
+
+
+def checked_positive(name: str, value: Any, call: str, infinite: bool = False) -> float:
+    real = isinstance(value, Real) and not isinstance(value, bool)
+    if real and value > 0 and (infinite or value < float("inf")):
+        return float(value)
+    raise (ValueError if real else TypeError)(
+        f"{name} takes a number above 0, but got {value!r}. Call it as `{call}`."
+    )

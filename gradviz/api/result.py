@@ -92,7 +92,11 @@ class Result(ABC):
     def _page(self, images: list[Image], trouble: str) -> bytes:
         from gradviz.draw import html
 
-        return html.page(self._verdict(), self.findings, images, trouble, self._tables()).encode()
+        tables = self._page_tables()
+        return html.page(self._verdict(), self.findings, images, trouble, tables).encode()
+
+    def _page_tables(self) -> dict[str, pd.DataFrame]:
+        return self._tables()
 
     @abstractmethod
     def _verdict(self) -> str: ...

@@ -38,6 +38,21 @@ def unnumbered(path: str) -> str:
     return re.sub(r"\d+", "#", path)
 
 
+def layers(names: list[str], enough: int = 12) -> dict[str, list[int]]:
+    """Positions of parameters, by the coarsest modules of which there are enough to show depth."""
+    groups = {name: [at] for at, name in enumerate(names)}
+    if len(names) <= enough:
+        return groups
+    modules = [split(parent(name) or name) for name in names]
+    for depth in range(1, max(map(len, modules)) + 1):
+        groups = {}
+        for at, module in enumerate(modules):
+            groups.setdefault(".".join(module[:depth]), []).append(at)
+        if len(groups) >= enough:
+            break
+    return groups
+
+
 def select(names: list[str], include: Globs, exclude: Globs) -> set[str]:
     """The names that match one of `include`, if given, and none of `exclude`."""
     chosen = set(names) if include is None else _matching(names, include, "include")

@@ -186,12 +186,14 @@ class Assembly:
         return float(tensor.detach())
 
     def _add_parameters(self) -> list[Parameter]:
-        node_of = {id(tensor): at for at, tensor in self.walk.leaves.items()}
+        node_of = {
+            self.catalog.names.get(id(tensor)): at for at, tensor in self.walk.leaves.items()
+        }
         readable = {n: p for n, p in self.catalog.parameters.items() if _is_readable(p)}
         weights = dict(zip(readable, norms.norms_of(readable.values()), strict=True))
         parameters = []
         for name, tensor in self.catalog.parameters.items():
-            node = node_of.get(id(tensor))
+            node = node_of.get(name)
             shape, dtype, module = _shape(tensor), dtype_name(tensor.dtype), self._owner(tensor)
             if node is None and tensor.requires_grad:
                 gradient = self.off_graph.get(name, self.absent)

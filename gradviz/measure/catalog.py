@@ -52,6 +52,10 @@ class Catalog:
             self.buffer_names.setdefault(id(buffer), paths.join(path, name))
         for name, child in module.named_children():
             self.add(paths.join(path, name), child)
+        for shard, whole in internals.gathered_weights(module):
+            if id(shard) in self.names:
+                self.names[id(whole)] = self.names[id(shard)]
+                self.owners[id(whole)] = self.owners[id(shard)]
 
 
 def roots_of(model: object) -> dict[str, nn.Module]:

@@ -1,14 +1,17 @@
 """Every private PyTorch API that gradviz uses, so that a new torch breaks one file."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
 # torch's own annotation covers little of what a node offers.
 AutogradNode = Any
@@ -172,6 +175,20 @@ def is_sharded(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state") or "_is_fsdp_managed_module" in vars(module)
 
 
+def gathered_weights(module: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that FSDP2 shards here, and the whole one that autograd sees in its place."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [
+        (each.sharded_param, each._unsharded_param)
+        for group in filter(None, groups)
+        for each in group.fsdp_params
+        if hasattr(each, "_unsharded_param")
+    ]
+
+
 def is_sharding_node(node: AutogradNode) -> bool:
     return "fsdp" in getattr(custom_function(node), "__module__", "")
 
@@ -237,5 +254,82 @@ def unobserved() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def observed() -> Any:
+    """The way back out of `unobserved`."""
+    return torch._C._EnableTorchFunction()
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def member_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The live dicts of its parameters and its children, in which any replacement shows."""
+    return [module._parameters, module._modules]
+
+
+def backward_id() -> int:
+    """A number for the backward pass that is running on this thread, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> AutogradNode | None:
+    return torch._C._current_autograd_node()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run it when this backward pass ends, behind DDP's and FSDP's own last steps."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def norms_at_once(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def local_shard(tensor: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    """This rank's part of a DTensor, and the process groups that hold the other parts."""
+    spread: Any = tensor
+    if not hasattr(spread, "_local_tensor"):
+        return tensor, ()
+    if any(placement.is_partial() for placement in spread.placements):
+        return spread.full_tensor(), ()
+    dims = [dim for dim, place in enumerate(spread.placements) if not place.is_replicate()]
+    return spread._local_tensor, tuple(spread.device_mesh.get_group(dim) for dim in dims)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def is_step_wrapper(code: CodeType) -> bool:
+    """Whether this is the function that runs an optimizer's hooks around its `step`."""
+    return code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+
+
+def scaler_round(scaler: torch.amp.GradScaler) -> tuple[Tensor, dict[int, Any]] | None:
+    """Its scale, and its notes on each optimizer, which `update()` replaces and does not empty."""
+    if not scaler.is_enabled() or scaler._scale is None:
+        return None
+    return scaler._scale, scaler._per_optimizer_states
+
+
+def scaler_has_stepped(notes: dict[int, Any], optimizer: torch.optim.Optimizer) -> bool:
+    return id(optimizer) in notes and notes[id(optimizer)]["stage"].name == "STEPPED"
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def tensors_within(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def has_compiler() -> bool:
+    """Importing it takes seconds, and until it is imported nothing has been compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function) if has_compiler() else function

@@ -85,6 +85,14 @@ def norms_of(tensors: Iterable[Tensor]) -> list[float]:
     return [norm for norm, _ in settle([read(tensor.detach()) for tensor in tensors])]
 
 
+def real_values(tensor: Tensor) -> Tensor:
+    """A dense, real tensor with the same norm."""
+    if tensor.layout is torch.strided and tensor.is_floating_point() and tensor.element_size() > 1:
+        return tensor
+    flat, copies = _flatten(tensor)
+    return _as_real(flat) * math.sqrt(copies)
+
+
 def _is_cpu_float32(tensor: Tensor) -> bool:
     plain = tensor.layout is torch.strided and not tensor.is_nested
     return plain and tensor.dtype is torch.float32 and tensor.is_cpu

@@ -20,7 +20,7 @@ from gradviz.measure.subject import Request, Subject
 
 LOCAL = Caveat(
     "local",
-    "These are this rank's own gradients, before DDP averages them with the other ranks'.",
+    "These are this rank's own gradients, before they are averaged with the other ranks'.",
     "",
 )
 

@@ -163,7 +163,7 @@ class _Pass:
             assembly = Assembly(self.subject, self.subject.catalog(request), request)
             assembly.seeds = seeds
             assembly.held = self.saved
-            if assembly.catalog.replicated:
+            if assembly.catalog.replicated or assembly.catalog.sharded:
                 assembly.caveats.append(LOCAL)
             if assembly.catalog.sharded or only is not None:
                 assembly.absent = UNMEASURED

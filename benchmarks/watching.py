@@ -1,0 +1,86 @@
+"""What `watch` costs: python benchmarks/watching.py [mlp resnet50 gpt2 live memory]
+
+Each ratio comes from one process, in which the contenders take turns on the same model.
+"""
+
+import sys
+import time
+import tracemalloc
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+
+import gradviz
+import models
+
+
+def stepper(name):
+    model, loss = models.build(name)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+
+    def step(bare=False):
+        optimizer.zero_grad()
+        loss().backward()
+        if bare:
+            [p.grad.norm().item() for p in model.parameters()]
+        optimizer.step()
+
+    return model, optimizer, step
+
+
+def timed(step, count):
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    return time.perf_counter() - start
+
+
+def overhead(name):
+    """A turn is whole sampling periods, after the first steps, which are all sampled."""
+    model, optimizer, step = stepper(name)
+    count, turns = (350, 9) if name == "mlp" else (7, 3)
+    ratios = []
+    for _ in range(turns):
+        times = []
+        for contender in ("plain", "watch", "bare"):
+            with gradviz.watch(model, optimizer) if contender == "watch" else nullcontext():
+                timed(step, 4 if contender == "watch" else 1)
+                times.append(timed(lambda bare=contender == "bare": step(bare), count))
+        ratios.append(np.array(times[1:]) / times[0])
+    (watch, bare), low, high = np.median(ratios, 0), np.min(ratios, 0)[0], np.max(ratios, 0)[0]
+    print(f"{name}: watch {watch:.2f}x ({low:.2f} to {high:.2f}), bare loop {bare:.2f}x")
+
+
+def live():
+    model, optimizer, step = stepper("mlp")
+    ratios = []
+    for _ in range(5):
+        times = []
+        for showing in (False, True):
+            with gradviz.watch(model, optimizer) as w:
+                if showing:
+                    w.live()
+                times.append(timed(step, 1500))
+        ratios.append(times[1] / times[0])
+    print(f"live() over watch alone: {np.median(ratios):.2f}x")
+
+
+def memory():
+    model = torch.nn.Linear(8, 8)
+    optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(8)
+    with gradviz.watch(model, optimizer) as w:
+        tracemalloc.start()
+        for step in range(1, 100_001):
+            optimizer.zero_grad()
+            (loss := (model(x) - torch.randn(8)).square().mean()).backward()
+            optimizer.step()
+            w.log(loss=loss)
+            if step % 20_000 == 0:
+                print(f"step {step:,}: {tracemalloc.get_traced_memory()[0] / 2**20:.2f} MiB held")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for name in sys.argv[1:] or ["mlp", "resnet50", "gpt2", "live", "memory"]:
+        {"live": live, "memory": memory}.get(name, lambda name=name: overhead(name))()

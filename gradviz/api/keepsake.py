@@ -1,0 +1,50 @@
+"""What a widget leaves behind in a saved notebook, where widgets themselves show nothing."""
+
+import uuid
+from typing import Any
+
+import ipywidgets
+from IPython.display import DisplayHandle, display
+
+
+class Keepsake(ipywidgets.VBox):
+    """A box that is displayed below a static card, and hides that card for as long as it lives."""
+
+    def __init__(self, children: list[ipywidgets.Widget]) -> None:
+        self._token = f"gradviz-{uuid.uuid4().hex}"
+        rule = f".jp-OutputArea-child:has(.{self._token}) {{ display: none }}"
+        hider = ipywidgets.HTML(f"<style>{rule}</style>", layout={"display": "none"})
+        super().__init__([*children, hider])
+        self._card = ""
+        self._text = "This view needs a running kernel."
+        self._handles: list[DisplayHandle] = []
+        self._holder: Keepsake | None = None  # a larger one, which is displayed in its place
+
+    def _leave_behind(self, card: str, text: str) -> None:
+        self._card, self._text = card, text
+        for handle in self._handles:
+            handle.update(self._static(), raw=True)
+        if self._holder is not None:
+            self._holder._leave_behind(card, text)
+
+    def _static(self) -> dict[str, Any]:
+        html = f'<div class="{self._token}">{self._card}</div>'
+        return {"text/html": html, "text/plain": self._text}
+
+    def _ipython_display_(self) -> None:
+        if handle := display(self._static(), raw=True, display_id=True):
+            self._handles.append(handle)
+        display(self._repr_mimebundle_(), raw=True)
+
+    def __repr__(self) -> str:
+        return f"<gradviz {type(self).__name__}, which needs a running kernel>"
+
+
+def fixed_image(width: float, height: float) -> ipywidgets.Image:
+    """Its box has this size in inches from the start, so nothing jumps as frames arrive."""
+    image = ipywidgets.Image(format="png")
+    image.layout = ipywidgets.Layout(
+        width="100%", max_width=f"{width * 96:.0f}px", object_fit="contain", margin="0"
+    )
+    image.add_class("gradviz-plot")
+    return image

@@ -1,0 +1,51 @@
+"""The widget behind `Watch.live()`. It is drawn between steps, so it needs no thread."""
+
+from typing import TYPE_CHECKING
+
+import ipywidgets
+from IPython import get_ipython
+
+from gradviz.api.keepsake import Keepsake, fixed_image
+from gradviz.draw import figures, html
+from gradviz.draw.report import Image
+from gradviz.draw.timeline import SIZE, Timeline
+
+if TYPE_CHECKING:
+    from gradviz.api.vigil import Vigil
+    from gradviz.api.watch_result import Watch
+
+_SHARE = 0.05  # of the run's time
+
+
+class LiveView(Keepsake):
+    def __init__(self, watch: "Watch", vigil: "Vigil | None") -> None:
+        self._watch, self._timeline = watch, Timeline()
+        self._verdict, self._image = ipywidgets.HTML(), fixed_image(*SIZE)
+        self._shown_in: int | None = None
+        super().__init__([self._verdict, self._image])
+        self._settle()
+        if vigil is not None and not vigil.closed:
+            vigil.show_in(self._refresh, self._settle, _SHARE, quiet=get_ipython() is not None)
+
+    def show_now(self) -> None:
+        """A blocking loop usually follows in the same cell, so this cannot wait for its end."""
+        if (shell := get_ipython()) is not None:
+            self._ipython_display_()
+            self._shown_in = shell.execution_count
+
+    def _ipython_display_(self) -> None:
+        shell = get_ipython()
+        if shell is None or shell.execution_count != self._shown_in:
+            super()._ipython_display_()
+
+    def _refresh(self) -> None:
+        watch, findings = self._watch, self._watch.findings
+        figure = self._timeline.show(watch._history(), findings)
+        self._image.value = figures.to_bytes(figure, "png")
+        self._verdict.value = html.card(watch._verdict(), findings, [], most=3)
+
+    def _settle(self) -> None:
+        self._refresh()
+        watch = self._watch
+        picture = Image("The watch plot", figures.to_bytes(self._timeline.figure, "svg"))
+        self._leave_behind(html.card(watch._verdict(), watch.findings, [picture]), repr(watch))

@@ -1,0 +1,63 @@
+"""What the trainers' callbacks share: a watch, and its news in the form that loggers take."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from gradviz.api.watch_result import Watch
+from gradviz.api.watching import watch
+from gradviz.data import paths
+from gradviz.data.finding import Finding
+from gradviz.data.watch.history import SKIPPED, total
+
+FINDINGS = "gradviz/findings"
+
+
+class Relay:
+    def __init__(self, **options: Any) -> None:
+        # A misspelt keyword should fail now, and not once the data has loaded.
+        inspect.signature(watch).bind(None, None, **options)
+        self._options = options
+        self._watch: Watch | None = None
+
+    @property
+    def watch(self) -> Watch:
+        """The run's `Watch`, from the start of training on."""
+        if self._watch is None:
+            raise AttributeError("`watch` exists once training has started. Read it after that.")
+        return self._watch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_options": self._options, "_watch": self._watch}
+
+    def _start(self, model: nn.Module, optimizers: Any, tell: Callable[[Finding], object]) -> None:
+        self._finish()
+        self._watch = watch(model, optimizers, **self._options)
+        self._vigil = self._watch._vigil("watch")
+        self._vigil.on_warning.append(tell)
+
+    def _finish(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+
+    def _scalars(self) -> dict[str, float]:
+        """Of each optimizer's latest step."""
+        history = self.watch._history().last(64)
+        scalars = {"warnings": float(len(self._vigil.announced))}
+        latest = {row["optimizer"]: at for at, row in enumerate(history.steps)}
+        for driver, at in latest.items():
+            row, norms = history.steps[at], history.norms[at]
+            if row["outcome"] == SKIPPED:
+                continue
+            prefix = f"{history.optimizers[driver]}/" if len(history.optimizers) > 1 else ""
+            scalars |= {prefix + name: row[name] for name in ("total_norm", "clipped_norm")}
+            ratios = history.steps["update_ratio"][history.steps["optimizer"] == driver]
+            for ratio in filter(math.isfinite, ratios):
+                scalars[prefix + "update_ratio"] = ratio
+            for layer, members in paths.layers(list(history.names)).items():
+                if not (norms[members] < 0).all():
+                    scalars[f"norm/{layer}"] = float(total(norms[members]))
+        return {f"gradviz/{name}": float(value) for name, value in scalars.items()}

@@ -1,0 +1,64 @@
+"""`gradviz.watch` as a callback for the transformers `Trainer`."""
+
+import sys
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from gradviz.data.extras import require
+from gradviz.integrations._relay import FINDINGS, Relay
+from gradviz.measure.source import local_variables
+
+if TYPE_CHECKING:
+    import transformers
+else:
+    transformers = require("transformers", "transformers", "This callback")
+
+__all__ = ["GradvizCallback"]
+
+
+class GradvizCallback(Relay, transformers.TrainerCallback):
+    """Watches `Trainer.train`, and passes norms and findings on to the trainer's loggers.
+
+    It takes the keywords of `gradviz.watch`. The result is its `watch`.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        reporters = _reporters()
+
+        def report(logs: dict[str, Any]) -> None:
+            for reporter in reporters:
+                reporter.on_log(args, state, control, logs=logs, **objects)
+
+        self._report = report
+        self._start(objects["model"], objects["optimizer"], lambda f: report({FINDINGS: str(f)}))
+
+    def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        logs = objects.get("logs") or {}
+        if self._watch is None:
+            return
+        if "loss" in logs:
+            with self._vigil.shielded():
+                self.watch.log(loss=float(logs["loss"]))
+                # The reporters have had their turn with these logs, so ours go to them apart.
+                self._report(self._scalars())
+        elif "train_runtime" in logs:
+            self._finish()  # now, while the reporters are still open
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._finish()
+
+
+def _reporters() -> list[Any]:
+    """The callbacks of `report_to`. A callback is not given the trainer, but is called by it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        handler = local_variables(frame).get("self")
+        if isinstance(handler, transformers.trainer_callback.CallbackHandler):
+            return [callback for callback in handler.callbacks if _is_reporter(callback)]
+        frame = frame.f_back
+    return []
+
+
+def _is_reporter(callback: object) -> bool:
+    homes = (kind.__module__ for kind in type(callback).__mro__)
+    return any(home.startswith("transformers.integrations") for home in homes)

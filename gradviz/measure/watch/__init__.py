@@ -1,0 +1,1 @@
+"""Following a training run from hooks, without changing it."""

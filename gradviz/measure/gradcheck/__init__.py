@@ -1,0 +1,1 @@
+"""A backward pass against finite differences, or against a reference. Start at `checker.py`."""

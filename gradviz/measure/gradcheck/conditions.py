@@ -1,0 +1,130 @@
+"""Backward passes under the other conditions that training brings, which must give the same."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradviz.data.gradcheck import Condition, InputCheck, Remark
+from gradviz.measure.gradcheck import backward, vectors
+from gradviz.measure.gradcheck.differences import stands_out
+from gradviz.measure.gradcheck.opening import describe
+from gradviz.measure.gradcheck.sweep import Effort, sweep
+from gradviz.measure.gradcheck.trial import Trial
+from gradviz.measure.gradcheck.vectors import Vector
+
+_MOST_ALONE = 4
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`gradients` gives, by slot, what should equal the ordinary gradient."""
+
+    condition: Condition
+    gradients: Callable[[], dict[int, Vector]]
+    detail: str = ""
+
+
+def under_conditions(
+    trial: Trial, which: Sequence[int], effort: Effort, own_weights: bool, remarks: list[Remark]
+) -> Iterator[tuple[int, InputCheck]]:
+    """Yield the failures. A gradient that merely changes is not one: the slope has to differ."""
+    judge, meter = trial.twin or trial, trial.opening.subject.meter
+    left = list(which)
+    for variant in _variants(trial, own_weights):
+        meter.pulse()
+        try:
+            found = variant.gradients() if left else {}
+        except Exception as error:  # loud, and so no wrong gradient
+            if variant.condition == "strided":
+                remarks.append(Remark("contiguous", (describe(error),)))
+            continue
+        odd = [at for at in left if at in found and stands_out(trial, at, found[at]).any()]
+        gradients = list(judge.gradients.of)
+        for at in odd:
+            gradients[at] = gradients[at] + (found[at] - trial.gradients.of[at])
+        bench = replace(judge.bench, gradients=gradients, noise=[10 * n for n in trial.noise])
+        for at, check in sweep(bench, odd, effort):
+            if check.verdict == "failed" and at in left:
+                left.remove(at)
+                yield at, replace(check, condition=variant.condition, detail=variant.detail)
+    if own_weights and 1 < len(trial.opening.weights) <= _MOST_ALONE:
+        yield from _by_output(trial, left, effort)
+
+
+def _variants(trial: Trial, own_weights: bool) -> Iterator[Variant]:
+    subject, weights = trial.opening.subject, trial.opening.weights
+
+    def scaled(factor: float) -> dict[int, Vector]:
+        found = backward.gradients(subject, {path: factor * each for path, each in weights.items()})
+        finite = trial.bench.eps > 1e-6  # a half dtype may simply overflow
+        pairs = enumerate(each / factor for each in found.of)
+        return {at: each for at, each in pairs if not finite or np.isfinite(each).all()}
+
+    def strided() -> dict[int, Vector]:
+        with subject.running() as run:
+            return dict(enumerate(backward.backward(subject, run, weights, arrange=_strided).of))
+
+    def interleaved() -> dict[int, Vector]:
+        moved = {
+            at: slot.values * 0.8 + 0.1 * slot.units()
+            for at, slot in enumerate(subject.slots)
+            if not slot.is_parameter
+        }
+        with subject.running() as run:
+            with subject.running(moved):
+                pass
+            return dict(enumerate(backward.backward(subject, run, weights).of))
+
+    def alone(at: int) -> dict[int, Vector]:
+        with subject.running(only=at) as run:
+            return {at: backward.backward(subject, run, weights).of[at]}
+
+    if own_weights:
+        yield Variant("scaled", partial(scaled, -32.0))
+    yield Variant("strided", strided)
+    if trial.opening.has_parts:
+        yield Variant("interleaved", interleaved)
+        if 1 < len(subject.slots) <= _MOST_ALONE and not subject.seeds:
+            for at, slot in enumerate(subject.slots):
+                yield Variant("alone", partial(alone, at), slot.name)
+
+
+def _strided(seed: Tensor) -> Tensor:
+    """The same values, transposed in memory and with a gap after each."""
+    memory = torch.zeros((*seed.shape[::-1], 2), dtype=seed.dtype, device=seed.device)
+    return memory[..., 0].permute(tuple(range(seed.dim()))[::-1]).copy_(seed)
+
+
+def _by_output(trial: Trial, which: list[int], effort: Effort) -> Iterator[tuple[int, InputCheck]]:
+    """An output with a small share of the gradient could be all wrong, and lost in the sum."""
+    judge, subject = trial.twin or trial, trial.opening.subject
+    for path, weight in trial.opening.weights.items():
+        subject.meter.pulse()
+        if not which or not weight.size or not trial.opening.outputs[path].isfinite().all():
+            continue
+        try:
+            found = backward.gradients(judge.opening.subject, {path: weight})
+        except Exception as error:
+            for at in which:
+                raised = replace(subject.slots[at].blank(), status="raised", detail=describe(error))
+                yield at, replace(raised, condition="one_output", cause=f"output{path}")
+            return
+        faint = [
+            at
+            for at in which
+            if not vectors.norm(found.of[at]) >= 0.03 * vectors.norm(judge.gradients.of[at])
+        ]
+        noise = backward.rounding_noise(
+            judge.opening.subject, {path: weight}, found, judge.opening.precision
+        )
+        bench = replace(
+            judge.bench_for({path: weight}, found.of), rtol=trial.bench.rtol, noise=noise
+        )
+        for at, check in sweep(bench, faint, replace(effort, brief=True)):
+            if check.status == "differs" and at in which:
+                which.remove(at)
+                yield at, replace(check, condition="one_output", detail=f"output{path}")

@@ -1,0 +1,22 @@
+"""The private PyTorch APIs that only gradcheck uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils import _pytree
+
+
+def flatten(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
+    """Each leaf with its path, such as `[0]['mask']`, and the function that puts leaves back."""
+    leaves, structure = _pytree.tree_flatten(tree)
+    try:
+        paths = [_pytree.keystr(path) for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
+    except ValueError:  # a container that was registered without names for its children
+        paths = [f"[{at}]" for at in range(len(leaves))]
+    return list(zip(paths, leaves, strict=True)), lambda new: _pytree.tree_unflatten(new, structure)
+
+
+def registries(module: nn.Module) -> tuple[Any, Any]:
+    """The mappings that a module looks its own parameters and buffers up in."""
+    return module._parameters, module._buffers

@@ -40,7 +40,8 @@ class Driver:
         self.evaluations = 0
         self._accelerator = next((p.device for p in parameters if not p.is_cpu), None)
         with blamed():
-            self.optimizer: Any = factory(list(parameters))
+            self._given = [_as_matrix(p, needs) for p in parameters]
+            self.optimizer: Any = factory(list(self._given))
             if not callable(getattr(self.optimizer, "step", None)):
                 kind = type(self.optimizer).__name__
                 raise TypeError(f"the factory returned a {kind}, which has no step()")
@@ -84,19 +85,48 @@ class Driver:
         except Exception as error:
             raise Crashed(error) from None
 
+    def forget_gradients(self) -> None:
+        for p in [*self.parameters, *self._given]:
+            p.grad = None
+
     def wait(self) -> None:
         if self._accelerator is not None:
             torch.accelerator.synchronize(self._accelerator)
 
     def _convert(self) -> None:
-        if self.needs.sparse:
-            for p in self.parameters:
-                if p.grad is not None and not p.grad.is_sparse:
-                    p.grad = p.grad.to_sparse(min(1, p.dim()))
+        if not (self.needs.sparse or self.needs.matrices):
+            return
+        for p, given in zip(self.parameters, self._given, strict=True):
+            if given is not p:
+                given.grad = None if p.grad is None else p.grad.reshape(given.shape)
+            if self.needs.sparse and given.grad is not None and not given.grad.is_sparse:
+                given.grad = given.grad.to_sparse(min(1, given.dim()))
 
 
-def find_needs(factory: Factory, dtype: torch.dtype, device: torch.device) -> Needs:
+def _as_matrix(parameter: Tensor, needs: Needs) -> Tensor:
+    """A 2-D parameter on the same memory, for an optimizer that takes no other."""
+    if not needs.matrices or parameter.dim() == 2:
+        return parameter
+    return nn.Parameter(parameter.detach().view(needs.fit(parameter.shape)))
+
+
+def all_finite(parameters: Sequence[Tensor]) -> bool:
+    values = (p.detach() for p in parameters if p.numel())
+    reals = (torch.view_as_real(each) if each.is_complex() else each for each in values)
+    extremes = [extreme for each in reals for extreme in torch.aminmax(each)]
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
+
+
+def find_needs(
+    factory: Factory,
+    dtype: torch.dtype,
+    device: torch.device,
+    shapes: Sequence[Sequence[int]] = ((8, 8), (8,)),
+) -> Needs:
     """The fewest allowances with which a first step works, found by trying.
+
+    Args:
+        shapes: Small stand-ins for these are tried, since a factory may sort them into groups.
 
     Raises:
         Crashed: If the optimizer cannot even be built.
@@ -106,7 +136,7 @@ def find_needs(factory: Factory, dtype: torch.dtype, device: torch.device) -> Ne
     refusals: list[Crashed] = []
     for needs in sorted(options, key=lambda each: len(each.words)):
         try:
-            driver = _small(factory, needs, dtype, device)
+            driver = Driver(factory, [_stand_in(s, dtype, device) for s in shapes], needs)
             built.append(needs)
             first_step(driver)
         except Crashed as crashed:
@@ -118,9 +148,8 @@ def find_needs(factory: Factory, dtype: torch.dtype, device: torch.device) -> Ne
     return built[0]
 
 
-def _small(factory: Factory, needs: Needs, dtype: torch.dtype, device: torch.device) -> Driver:
-    weights = [torch.ones(needs.fit(shape), dtype=dtype, device=device) for shape in [(8, 8), (8,)]]
-    return Driver(factory, [nn.Parameter(each) for each in weights], needs)
+def _stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return nn.Parameter(torch.ones([min(size, 8) for size in shape], dtype=dtype, device=device))
 
 
 def first_step(driver: Driver) -> None:
@@ -129,7 +158,7 @@ def first_step(driver: Driver) -> None:
     def evaluate() -> Tensor:
         for p in driver.parameters:
             p.grad = p.detach().clone()
-        return torch.stack([p.float().square().sum() for p in driver.parameters]).sum() / 2
+        return torch.stack([p.abs().float().square().sum() for p in driver.parameters]).sum() / 2
 
     evaluate()
     driver.step(evaluate)

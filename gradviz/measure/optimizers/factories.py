@@ -54,6 +54,11 @@ def takes_rate(factory: Factory) -> bool:
     return "lr" in arguments or any(a.kind is a.VAR_KEYWORD for a in arguments.values())
 
 
+def requires_rate(factory: Factory) -> bool:
+    argument = _arguments(factory).get("lr")
+    return argument is not None and argument.default is argument.empty
+
+
 def default_rate(factory: Factory) -> float | None:
     default = getattr(_arguments(factory).get("lr"), "default", None)
     return float(default) if isinstance(default, int | float) else None
@@ -61,8 +66,7 @@ def default_rate(factory: Factory) -> float | None:
 
 def at_rate(factory: Factory, lr: float | None) -> Factory:
     """With `lr` None, the factory as it is, unless it cannot be called without a rate."""
-    argument = _arguments(factory).get("lr")
-    if lr is None and argument is not None and argument.default is argument.empty:
+    if lr is None and requires_rate(factory):
         lr = _USUAL_RATE
     return factory if lr is None else partial(factory, lr=lr)
 

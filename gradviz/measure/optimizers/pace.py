@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 
 from gradviz.data.ticks import Tick
+from gradviz.measure.restore import randomness_kept
 
 _TICK_SECONDS = 0.1
 
@@ -50,7 +51,8 @@ class Pace:
         self.at(share)
         before = perf_counter()
         try:
-            self._tick(self._fraction, self._doing)
+            with randomness_kept([]):  # or what it drew would change the run
+                self._tick(self._fraction, self._doing)
         finally:
             self._paused += perf_counter() - before
         self._due = self.now() + _TICK_SECONDS

@@ -1,10 +1,12 @@
-"""The private PyTorch APIs that weighing an optimizer needs."""
+"""The private PyTorch APIs that `stress` and `benchmark` need."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 
 class ResultsSeen(TorchDispatchMode):
@@ -18,6 +20,11 @@ class ResultsSeen(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self._see(result)
         return result
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """The tensors in any nest of tuples, lists and dicts."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

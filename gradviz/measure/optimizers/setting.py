@@ -1,9 +1,10 @@
 """The conditions that a job runs under, and their undoing."""
 
+import pickle
 import random
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from gradviz.measure import restore
+from gradviz.measure.optimizers.ledger import Ledger
 
 
 @contextmanager
@@ -32,12 +34,21 @@ def seed_all(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def random_state(device: torch.device) -> bytes:
+    """Changes when any global generator is drawn from."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    arrays = [state.numpy().tobytes() for state in states]
+    return pickle.dumps((arrays, random.getstate(), np.random.get_state()))
+
+
+@cache
 def finish_imports() -> None:
     """A process's first optimizer imports much of torch, which is no optimizer's time or memory."""
-    weight = torch.zeros(1, requires_grad=True, device="cpu")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.optim.SGD([weight]).step()
+    torch.optim.SGD([torch.zeros(1, requires_grad=True, device="cpu")]).step()
+    with Ledger().watching():
+        torch.zeros(1, device="cpu")
 
 
 def checked_device(device: Any) -> torch.device:

@@ -9,10 +9,10 @@ from torch import Tensor
 from gradviz.data.stress import SHOCKS, Endurance, Memory, Mishap, StressPlan
 from gradviz.measure.optimizers import holdings, room
 from gradviz.measure.optimizers.crashes import Crashed
-from gradviz.measure.optimizers.driver import Driver
+from gradviz.measure.optimizers.driver import Driver, all_finite
 from gradviz.measure.optimizers.ledger import Ledger
 from gradviz.measure.optimizers.noise import Noise
-from gradviz.measure.stress.subject import Subject, all_finite, descend
+from gradviz.measure.stress.subject import Subject, descend
 
 _GUARD_EVERY = 10
 _LEVEL = 100

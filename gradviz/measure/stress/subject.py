@@ -63,8 +63,3 @@ def descend(driver: Driver, gradients: Gradients, curved: bool = True) -> float:
 
 def _no_closure() -> Tensor:
     raise AssertionError("only an optimizer that needs a closure is given one")
-
-
-def all_finite(parameters: Sequence[Tensor]) -> bool:
-    extremes = [each for p in parameters for each in torch.aminmax(p.detach())]
-    return bool(torch.stack(extremes).isfinite().all())

@@ -1,0 +1,62 @@
+"""What `benchmark` returns."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from gradviz.api.result import PlottedResult
+from gradviz.data import benchmark_tables
+from gradviz.data.benchmark import Benchmarked
+from gradviz.draw import benchmark_verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BRIEF = {
+    "training": ["lr", "steps_to_target", "seconds_to_target", "final_metric", "mean_step_ms"],
+    "step": ["steps", "mean_step_ms", "std_step_ms", "memory_mb"],
+}
+
+
+class Benchmark(PlottedResult):
+    """How each optimizer did on each workload. Made by `gradviz.benchmark`."""
+
+    _kind = "benchmark"
+    _schema = Benchmarked
+
+    def __init__(self, content: Benchmarked) -> None:
+        self._content = content
+        self.findings = list(content.findings)
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """A row for each workload and optimizer, with medians over the seeds."""
+        return benchmark_tables.summary(self._content)
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """A row for each step of each reported run."""
+        return benchmark_tables.history(self._content)
+
+    @cached_property
+    def tuning(self) -> pd.DataFrame:
+        """A row for each learning rate that was tried."""
+        return benchmark_tables.tuning(self._content)
+
+    def plot(self) -> "Figure":
+        """Curves with their range over seeds, time to target, and step cost against memory."""
+        from gradviz.draw import benchmark
+
+        return benchmark.plot(self._content)
+
+    def _verdict(self) -> str:
+        return benchmark_verdict.verdict(self._content)
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        tables = {"Summary": self.summary.reset_index("optimizer")}
+        return tables | ({"Tuning": self.tuning} if len(self.tuning) else {})
+
+    def _brief_table(self) -> pd.DataFrame:
+        table = self.summary[_BRIEF[self._content.plan.measure]]
+        return table.set_axis([f"{workload}: {name}" for workload, name in table.index])

@@ -13,6 +13,8 @@ Test = Callable[[Mask], bool]
 
 def region_of(slot: Slot, wrong: list[int], is_clean: Test, is_filled: Test) -> Region | None:
     """`wrong` are the known wrong positions. The tests may measure, so they are asked last."""
+    if slot.size < 3:
+        return None
     possible = [
         (region, mask)
         for region, mask in _candidates(slot, wrong, is_clean)

@@ -41,7 +41,7 @@ class Point:
     Attributes:
         position: Among the input's real numbers, in row-major order.
         index: The same, as the tensor is indexed.
-        gap: The slope to the right less the slope to the left, at a kink.
+        gap: The slope to the right less the slope to the left, at a kink; inf at a jump.
     """
 
     position: int | None

@@ -1,5 +1,7 @@
 """Why a check could not decide, and the way out."""
 
+import math
+
 from gradviz.data import words
 from gradviz.data.gradcheck import InputCheck
 from gradviz.diagnose.gradcheck_pattern import element, side_by_side
@@ -17,7 +19,7 @@ def doubt(check: InputCheck, names: str) -> Words:
             "kink",
             f"{names} could not be checked{_at(check)}: a step to one side, however small, makes "
             "fn raise, change its output's shape, or give NaN or inf.",
-            "Move the input inside the function's domain, or pass a `reference`.",
+            "Move the input inside the function's domain, or set requires_grad on the others only.",
         )
     if check.status == "undefined":
         return _undefined(check, names)
@@ -58,6 +60,8 @@ def _kink(check: InputCheck, names: str) -> Words:
     if check.method == "reference":
         ours, theirs = side_by_side(point.analytical, point.numerical)
         sides = f"the backward pass picks {ours} and the reference {theirs}"
+    elif math.isinf(point.gap):
+        sides = "the output jumps there"
     else:
         # The middle is measured too coarsely to leave an exact zero on one side.
         slopes = (point.numerical - point.gap / 2, point.numerical + point.gap / 2)
@@ -106,6 +110,12 @@ def _imprecise(check: InputCheck, names: str) -> tuple[str, str]:
             "Check the formula with float64 inputs. If that passes, the difference is rounding.",
         )
     wider = "" if check.precision == "float64" else "make fn run in float64 throughout, "
+    if check.cause == "faint":
+        return (
+            f"{names} could not be checked{_at(check)}: its effect on the output is too small to "
+            f"rise above the output's rounding in {check.precision}.",
+            f"Use inputs that saturate nothing, {wider}or pass a `reference`.",
+        )
     return (
         f"{names} could not be checked{_at(check)}: in {check.precision}, no step is both long "
         "enough to rise above rounding and short enough for fn to be smooth over it.",

@@ -1,6 +1,7 @@
 """The analytical gradient: backward passes that touch nothing of the caller's."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from gradviz.measure import internals, restore
 from gradviz.measure.gradcheck import vectors
-from gradviz.measure.gradcheck.opening import graph_of
+from gradviz.measure.gradcheck.precision import graph_of, leaves_of
 from gradviz.measure.gradcheck.subject import Run, Subject
 from gradviz.measure.gradcheck.vectors import Vector
 
@@ -36,24 +37,31 @@ def backward(
         arrange(vectors.shaped(weights[path], end.shape, end.dtype, end.device))
         for path, end in used.items()
     ]
-    before = [seed.clone() for seed in seeds]
+    before = [vectors.flat(seed) for seed in seeds]
     nodes = graph_of(ends)
-    others = [node.variable for node in nodes if internals.is_leaf(node)]
+    others = leaves_of(nodes)
     wanted = [leaf for leaf in run.leaves if leaf.requires_grad]
-    # Through `.grad`, since a reversible or checkpointed layer runs a backward() of its own.
     with restore.gradients_kept({id(each): each for each in (*others, *wanted)}.values()):
-        if ends:
-            reentrant = any(map(internals.is_reentrant_checkpoint, nodes))
-            torch.autograd.backward(ends, seeds, keep_graph, inputs=None if reentrant else wanted)
-        found = [leaf.grad for leaf in run.leaves]
+        returned: dict[int, Tensor | None] = {}
+        if any(map(internals.is_reentrant_checkpoint, nodes)):
+            torch.autograd.backward(ends, seeds, keep_graph)
+        elif ends:
+            results = torch.autograd.grad(ends, wanted, seeds, keep_graph, allow_unused=True)
+            returned = dict(zip(map(id, wanted), results, strict=True))
+        # A reversible or checkpointed layer runs a backward() of its own, which lands in `.grad`.
+        found = [_total(returned.get(id(leaf)), leaf.grad) for leaf in run.leaves]
     return Gradients(
         [
             np.zeros(slot.size) if each is None else slot.read(each)
             for slot, each in zip(subject.slots, found, strict=True)
         ],
         frozenset(at for at, each in enumerate(found) if each is None),
-        not all(torch.equal(old, new) for old, new in zip(before, seeds, strict=True)),
+        any(map(distance, before, map(vectors.flat, seeds))),
     )
+
+
+def _total(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return first if second is None else second if first is None else first + second
 
 
 def gradients(subject: Subject, weights: Mapping[str, Vector]) -> Gradients:
@@ -101,3 +109,22 @@ def rounding_noise(
         vectors.rms(vectors.finite(new / factor - old))
         for new, old in zip(again.of, first.of, strict=True)
     ]
+
+
+def sway(subject: Subject, weights: Mapping[str, Vector], eps: float) -> list[Vector]:
+    """By slot, how far each gradient moves when the inputs and all that follows round otherwise."""
+    random = np.random.default_rng([subject.seed, 2])
+    passes = []
+    for factor in (1.0, 1.37, 0.61):
+        subject.meter.pulse()
+        moved = {
+            at: slot.values * (1 + 2 * eps * (factor != 1) * vectors.scattered(random, slot.size))
+            for at, slot in enumerate(subject.slots)
+        }
+        # Outside its domain, it shows nothing.
+        with suppress(Exception), subject.running(moved) as run:
+            found = backward(subject, run, {path: factor * each for path, each in weights.items()})
+            passes.append([each / factor for each in found.of])
+    if not passes:
+        return [np.zeros(slot.size) for slot in subject.slots]
+    return [vectors.finite(np.ptp(each, axis=0)) for each in zip(*passes, strict=True)]

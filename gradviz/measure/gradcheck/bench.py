@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gradviz.measure.gradcheck import vectors
+from gradviz.measure.gradcheck import backward, vectors
 from gradviz.measure.gradcheck.subject import Subject
 from gradviz.measure.gradcheck.vectors import Vector
 
 Where = slice | NDArray[np.intp]
 Direction = Mapping[int, tuple[Where, Vector]]
 """By slot: the elements that move, and how far each does for a step of 1."""
+
+GROSS = 0.05
+"""The share of a gradient beyond which an error is a fault, even if rounding made it."""
 
 _RTOL = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
@@ -49,15 +52,15 @@ class Sizes:
 @dataclass
 class Bench:
     """Attributes:
-    outputs: At the point, and `weights`, joined in the order of `paths`.
+    parts: By path, the weights of each output.
+    outputs: At the point, joined in that order.
     noise: By slot, the rounding error of `gradients`.
     precision: The dtype whose rounding limits the finite differences.
     """
 
     subject: Subject
-    paths: list[str]
+    parts: Mapping[str, Vector]
     outputs: Vector
-    weights: Vector
     gradients: list[Vector]
     noise: list[float]
     precision: torch.dtype
@@ -68,6 +71,20 @@ class Bench:
     @cached_property
     def eps(self) -> float:
         return torch.finfo(self.precision).eps
+
+    @cached_property
+    def weights(self) -> Vector:
+        return np.concatenate(list(self.parts.values()))
+
+    @cached_property
+    def sway(self) -> list[Vector]:
+        """By slot, the error that rounding may leave in a right formula's gradient."""
+        found = backward.sway(self.subject, self.parts, self.eps)
+        for at, each in enumerate(found):
+            # A leap is a kink that was crossed, or a formula that is not fit for this dtype.
+            each[each > GROSS * (np.abs(self.gradients[at]) + self.sizes(at).yardstick)] = 0
+            np.maximum(each, vectors.rms(each), out=each)
+        return found
 
     @cached_property
     def weighed(self) -> Vector:
@@ -99,7 +116,7 @@ class Bench:
         self.subject.meter.pulse()
         try:
             with self.subject.running(moved) as run:
-                outputs = vectors.joined([run.outputs[path] for path in self.paths])
+                outputs = vectors.joined([run.outputs[path] for path in self.parts])
         except Exception:
             return None
         if outputs.shape != self.outputs.shape:
@@ -141,6 +158,13 @@ class Line:
         self.yardstick = math.hypot(*(bench.sizes(at).yardstick * n for at, n in lengths.items()))
         if self.count > 1 and not any(bench.sizes(at).vanishes for at in direction):
             self.yardstick = self.spread or self.yardstick
+
+    @cached_property
+    def sway(self) -> float:
+        moves = (
+            self.bench.sway[at][where] * reach for at, (where, reach) in self.direction.items()
+        )
+        return math.hypot(*map(vectors.norm, moves))
 
     @cached_property
     def reach(self) -> float:
@@ -188,10 +212,10 @@ class Line:
         return points
 
 
-def through(bench: Bench, at: int, position: int) -> Line:
-    """The line on which one element moves alone."""
+def through(bench: Bench, at: int, position: int, least: float = 0.0) -> Line:
+    """The line on which one element moves alone, by at least `least` for a step of 1."""
     where = slice(position, position + 1)
-    return Line(bench, {at: (where, units(bench, at, where))})
+    return Line(bench, {at: (where, np.maximum(units(bench, at, where), least))})
 
 
 def units(bench: Bench, at: int, where: slice = slice(None)) -> Vector:

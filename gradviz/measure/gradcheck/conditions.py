@@ -1,5 +1,6 @@
 """Backward passes under the other conditions that training brings, which must give the same."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from gradviz.data.gradcheck import Condition, InputCheck, Remark
 from gradviz.measure.gradcheck import backward, vectors
 from gradviz.measure.gradcheck.differences import stands_out
 from gradviz.measure.gradcheck.opening import describe
+from gradviz.measure.gradcheck.precision import graph_of, leaves_of
 from gradviz.measure.gradcheck.sweep import Effort, sweep
 from gradviz.measure.gradcheck.trial import Trial
 from gradviz.measure.gradcheck.vectors import Vector
@@ -32,7 +34,7 @@ def under_conditions(
     trial: Trial, which: Sequence[int], effort: Effort, own_weights: bool, remarks: list[Remark]
 ) -> Iterator[tuple[int, InputCheck]]:
     """Yield the failures. A gradient that merely changes is not one: the slope has to differ."""
-    judge, meter = trial.twin or trial, trial.opening.subject.meter
+    meter = trial.opening.subject.meter
     left = list(which)
     for variant in _variants(trial, own_weights):
         meter.pulse()
@@ -43,10 +45,8 @@ def under_conditions(
                 remarks.append(Remark("contiguous", (describe(error),)))
             continue
         odd = [at for at in left if at in found and stands_out(trial, at, found[at]).any()]
-        gradients = list(judge.gradients.of)
-        for at in odd:
-            gradients[at] = gradients[at] + (found[at] - trial.gradients.of[at])
-        bench = replace(judge.bench, gradients=gradients, noise=[10 * n for n in trial.noise])
+        gradients = [found.get(at, each) for at, each in enumerate(trial.gradients.of)]
+        bench = replace(trial.bench, gradients=gradients)
         for at, check in sweep(bench, odd, effort):
             if check.verdict == "failed" and at in left:
                 left.remove(at)
@@ -80,7 +80,12 @@ def _variants(trial: Trial, own_weights: bool) -> Iterator[Variant]:
             return dict(enumerate(backward.backward(subject, run, weights).of))
 
     def alone(at: int) -> dict[int, Vector]:
-        with subject.running(only=at) as run:
+        with warnings.catch_warnings(action="ignore"), subject.running(only=at) as run:
+            # A reentrant layer reaches its parameters only through an input that requires grad.
+            if not any(
+                each is run.leaves[at] for each in leaves_of(graph_of([*run.outputs.values()]))
+            ):
+                return {}
             return {at: backward.backward(subject, run, weights).of[at]}
 
     if own_weights:

@@ -30,8 +30,8 @@ def against_differences(trial: Trial, which: Sequence[int], effort: Effort) -> C
             check = replace(check, status="imprecise", cause="half")
         elif check.status == "agrees" and swamped:
             check = replace(check, status="imprecise", cause="swamped")
-        elif check.status == "imprecise" and not check.cause:
-            cause = "half" if trial.bench.eps > 1e-6 else "swamped" if swamped else ""
+        elif check.status == "imprecise":
+            cause = "half" if trial.bench.eps > 1e-6 else "swamped" if swamped else check.cause
             check = replace(check, cause=cause)
         if check.cause:
             check = replace(check, detail=vectors.dtype_name(trial.opening.precision))

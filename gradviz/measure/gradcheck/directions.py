@@ -19,7 +19,7 @@ def reach_of(bench: Bench, at: int, random: np.random.Generator, aligned: bool =
         # Elements with a huge share move less, or they would drown the rest.
         shares = np.abs(gradient) * reach
         if (usual := vectors.typical(shares)) and not bench.sizes(at).vanishes:
-            reach /= np.clip(shares / (4 * usual), 1, 1e3)
+            reach /= np.clip(shares / (4 * usual), 1, 1e3 if bench.eps < 1e-10 else 4)
     reach *= vectors.scattered(random, reach.size)
     return np.where(gradient != 0, np.copysign(reach, gradient), reach) if aligned else reach
 

@@ -1,5 +1,6 @@
 """The first forward pass: what the function returns, and how its outputs are weighed."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from gradviz.data import words
 from gradviz.data.gradcheck import Remark
 from gradviz.measure import internals
-from gradviz.measure.gradcheck import vectors
+from gradviz.measure.gradcheck import precision, vectors
 from gradviz.measure.gradcheck.call import tensors_in
 from gradviz.measure.gradcheck.slots import Slot
 from gradviz.measure.gradcheck.subject import Run, Subject
@@ -61,7 +62,7 @@ def open_up(subject: Subject, grad_outputs: Any = None, keep_detached: bool = Fa
     with nn.modules.module.register_module_forward_pre_hook(notice):
         try:
             with subject.running() as run:
-                nodes = graph_of(list(run.outputs.values()))
+                nodes = precision.graph_of(list(run.outputs.values()))
         except Exception as error:
             raise RuntimeError(
                 f"`{subject.call.label}` raised {describe(error)} on the inputs as given, so there "
@@ -79,15 +80,19 @@ def open_up(subject: Subject, grad_outputs: Any = None, keep_detached: bool = Fa
     outputs = run.outputs if keep_detached or not attached else attached
     weights = _weights(run, outputs, grad_outputs, subject.seed)
     outputs = {path: run.outputs[path].detach().clone() for path in weights}
-    results = [each for node in nodes for each in _results_of(node)]
-    dtypes = [dtype for _, dtype in results] + [each.dtype for each in outputs.values()]
-    reached = {id(node.variable) for node in nodes if internals.is_leaf(node)}
+    subject = replace(subject, modules=list(called.values()))
+    dtypes = [each.dtype for each in (*outputs.values(), *run.leaves)]
+    dtypes += precision.dtypes_after(run.leaves, nodes)
+    if vectors.coarsest(dtypes) == torch.float64:
+        dtypes += precision.casts_inside_functions(subject, nodes)
+    shapes = [shape for node in nodes for shape, _ in precision.results_of(node)]
+    reached = set(map(id, precision.leaves_of(nodes)))
     return Opening(
-        replace(subject, modules=list(called.values())),
+        subject,
         outputs,
         weights,
-        vectors.coarsest(dtypes + [subject.form.dtype_of(slot.tensor) for slot in subject.slots]),
-        sum(size + _OVERHEAD for size, _ in results) + sum(slot.size for slot in subject.slots),
+        vectors.coarsest(dtypes),
+        sum(math.prod(shape or ()) + _OVERHEAD for shape in shapes or [()]),
         bool(called) or any(map(internals.custom_function, nodes)),
         frozenset(
             at
@@ -98,30 +103,9 @@ def open_up(subject: Subject, grad_outputs: Any = None, keep_detached: bool = Fa
     )
 
 
-def graph_of(outputs: list[Tensor]) -> list[Any]:
-    waiting = [each.grad_fn for each in outputs if each.grad_fn is not None]
-    seen = dict.fromkeys(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in seen:
-                seen[node] = None
-                waiting.append(node)
-    return list(seen)
-
-
 def describe(error: BaseException) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")[:200].rstrip(".")
     return f"{type(error).__name__} ({first_line})" if first_line else type(error).__name__
-
-
-def _results_of(node: Any) -> list[tuple[int, torch.dtype]]:
-    try:
-        results = internals.outputs_of(node)
-    except RuntimeError:  # an output that is no tensor has no dtype
-        return []
-    # A Function's outputs that are not differentiable are listed as empty float32.
-    sizes = [(int(np.prod(shape or ())), dtype) for shape, dtype in results]
-    return sizes if len(sizes) == 1 else [(max((size for size, _ in sizes), default=0), torch.long)]
 
 
 def _kind_of(returned: Any) -> str:

@@ -50,12 +50,18 @@ class Survey:
             harmful = math.isinf(value) and np.isfinite(bench.outputs).all()
             return replace(point, status="nonfinite" if harmful else "undefined")
         reading = read(through(bench, self.at, position), self.proved)
+        if reading.status == "imprecise" and reading.line.length < 1e-3:
+            # A tiny value may be near a pole, or just a zero that was not quite hit.
+            again = read(through(bench, self.at, position, least=1.0), self.proved)
+            reading = again if again.status == "agrees" else reading
         status, unit = reading.status, reading.line.length
         self.proved |= status == "differs" and math.isfinite(analytical)
         if not math.isfinite(analytical):
             status = "nonfinite" if _has_finite_slope(reading) else "undefined"
         self.show(reading)
-        gap = reading.estimate.jump / unit if reading.status == "kink" else 0.0
+        gap = 0.0
+        if reading.status == "kink":
+            gap = math.inf if _jumps(reading) else reading.estimate.jump / unit
         return replace(point, numerical=reading.estimate.slope / unit, status=status, gap=gap)
 
     def add(self, reading: Reading) -> None:
@@ -82,9 +88,15 @@ class Survey:
         if whole_curve and self._shown and self.bench.options.eps is None:
             self._shown.ladder.fill()
         whole = len(self.elements) == self.slot.size
+        status = status or gravest(point.status for point in points)
+        best = self._shown and self._shown.estimate
+        faint = (
+            status == "imprecise" and best and best.bar <= 3 * best.rounding and best.step > 1e-2
+        )
         return replace(
             self.slot.blank(),
-            status=status or gravest(point.status for point in points),
+            status=status,
+            cause="faint" if faint and self.bench.options.eps is None else "",
             method="elements" if whole else "directions",
             precision=vectors.dtype_name(self.bench.precision),
             max_error=max_error(points),
@@ -100,10 +112,14 @@ def _has_finite_slope(reading: Reading) -> bool:
     if not np.isfinite(reading.line.bench.outputs).all():
         # The NaN may be that of an output with no value. It is not, if a finite one moves.
         return reading.status == "differs" and reading.estimate.terms > 0
-    if reading.status == "kink":
-        before, last = reading.ladder.estimates()[-2:]
-        return last.gap < 1.25 * before.gap
-    return reading.status in ("agrees", "differs")
+    return reading.status in ("agrees", "differs") or (
+        reading.status == "kink" and not _jumps(reading)
+    )
+
+
+def _jumps(reading: Reading) -> bool:
+    gaps = [each.gap for each in reading.ladder.estimates() if each.gap > 30 * each.rounding]
+    return len(gaps) > 1 and gaps[-1] > 1.25 * gaps[-2]
 
 
 def gravest(statuses: Iterable[Status]) -> Status:

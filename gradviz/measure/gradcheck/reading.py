@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from gradviz.data.gradcheck import Status
-from gradviz.measure.gradcheck.bench import Line, Rung
+from gradviz.measure.gradcheck.bench import GROSS, Line, Rung
 from gradviz.measure.gradcheck.ladder import Estimate, Ladder, size_of
 
 # Error bars beyond the tolerance: within the first is agreement, past the second a fault.
@@ -31,6 +31,17 @@ class Reading:
 
 def read(line: Line, hurried: bool = False) -> Reading:
     """With `hurried`, a fault has been proved nearby, so a clear difference is taken as one."""
+    reading = _climb(line, hurried)
+    if reading.status != "differs" or line.bench.eps < 1e-10:
+        return reading
+    best = reading.estimate
+    error, size = abs(best.error), max(abs(best.slope), line.yardstick)
+    if error > GROSS * size or error > tolerance(line, best) + 4 * line.sway:
+        return reading
+    return replace(reading, status="agrees" if error <= 3 * _blur(line, best) else "imprecise")
+
+
+def _climb(line: Line, hurried: bool) -> Reading:
     ladder = Ladder(line)
     if line.bench.options.eps is not None:
         return _at_given_step(ladder)
@@ -172,20 +183,25 @@ def _cross_examined(reading: Reading) -> Reading:
     while ladder.up():
         pass
     estimates = ladder.estimates()
-    rivals = [each for each in estimates if max(abs(each.error), each.bar) < size / 3]
+    moving = [each for each in estimates if each.bar < 0.3 * each.terms]
+    rivals = [
+        each
+        for each in estimates
+        # Any bounded function has a slope near zero over a long enough step.
+        if (each.step < reading.estimate.step or each in moving)
+        and max(abs(each.error), each.bar) < size / 3
+    ]
     if rivals:
         best = _best(rivals)
+        if sum(_differs(line, each) for each in rivals) > 1 and _differs(line, best):
+            return _cross_examined(Reading("differs", best, ladder))
         sharp = max(abs(best.error) / _AGREEING, best.bar) <= _blur(line, best)
         return Reading("agrees" if sharp else "imprecise", best, ladder)
-    again = _judge(ladder)
     # Where the outputs stand still only at short steps, the longer ones show the true slope.
-    moving = [each for each in estimates if each.bar < 1e-2 * each.terms]
-    if again.status == "differs" and not again.estimate.terms and moving:
+    if not reading.estimate.terms and moving and _best(moving).bar < 1e-2 * _best(moving).terms:
         best = _best(moving)
-        return replace(
-            again, status="differs" if _differs(line, best) else "imprecise", estimate=best
-        )
-    return again
+        return Reading("differs" if _differs(line, best) else "imprecise", best, ladder)
+    return reading
 
 
 def _plain(rung: Rung, bar: float) -> Estimate:

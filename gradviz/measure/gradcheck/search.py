@@ -186,4 +186,4 @@ def cleared_together(
                 del surveys[at]
         if not surveys:
             break
-    return {at: survey.check() for at, survey in surveys.items()}
+    return {at: survey.check(whole_curve=at == group[0] == 0) for at, survey in surveys.items()}

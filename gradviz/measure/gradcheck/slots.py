@@ -14,10 +14,14 @@ from gradviz.measure.gradcheck.vectors import Vector
 
 @dataclass(frozen=True)
 class Form:
-    """Where the copies live: in another floating dtype, on another device, or as they were."""
+    """Where the copies live: in another floating dtype, on another device, or as they were.
+
+    With `promotes`, the tensors that the function holds itself are converted as it uses them.
+    """
 
     dtype: torch.dtype | None = None
     device: torch.device | None = None
+    promotes: bool = False
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         if self.dtype is None or not vectors.is_inexact(tensor):
@@ -41,11 +45,12 @@ def laid_out_like(original: Tensor, values: Tensor) -> Tensor:
         if size > 1 and stride < reach:  # elements share memory, so they could not move alone
             return values.clone(memory_format=torch.contiguous_format)
         reach += stride * (size - 1)
-    offset = original.storage_offset()
-    if offset + reach > 64 * original.numel() + 2**16:  # a sliver of something far larger
+    stored = original.untyped_storage().nbytes() // original.element_size()
+    if stored > 64 * original.numel() + 2**16:  # a sliver of something far larger
         return values.clone()
-    memory = torch.zeros(offset + reach, dtype=values.dtype, device=values.device)
-    return memory.as_strided(original.shape, original.stride(), offset).copy_(values)
+    memory = original.detach().as_strided((stored,), (1,), 0).to(values, copy=True)
+    view = memory.as_strided(original.shape, original.stride(), original.storage_offset())
+    return view.copy_(values)
 
 
 class Slot:
@@ -67,14 +72,14 @@ class Slot:
         return vectors.flat(self._stored)
 
     @cached_property
-    def _usual(self) -> float:
+    def usual(self) -> float:
         return min(vectors.typical(vectors.finite(self.values)), 1.0) or 1.0
 
     def units(self, where: slice = slice(None)) -> Vector:
         """How far each element must move for that to be a big move. NaN and inf cannot move."""
         sizes = np.abs(self.values[where])
         # A value far below the rest may be near a pole at zero, as with log.
-        units = np.where(sizes > 0, np.minimum(1e3 * sizes, self._usual), self._usual)
+        units = np.where(sizes > 0, np.minimum(1e3 * sizes, self.usual), self.usual)
         return vectors.finite(np.maximum(sizes, units))
 
     def build(self, values: Vector | None, form: Form) -> Tensor:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from gradviz.measure import internals, restore
 from gradviz.measure.gradcheck import private, vectors
 from gradviz.measure.gradcheck.call import Call, tensors_in
 from gradviz.measure.gradcheck.meter import Meter
+from gradviz.measure.gradcheck.promotion import Promotion
 from gradviz.measure.gradcheck.slots import Form, Slot, laid_out_like
 from gradviz.measure.gradcheck.vectors import Vector
 
@@ -83,7 +84,8 @@ class Subject:
             stack.enter_context(restore.buffers_kept([]))
             arguments = self._arguments(standing)
             self._reseed()
-            returned = self.call([argument for _, argument in arguments])
+            with Promotion() if self.form.promotes else nullcontext():
+                returned = self.call([argument for _, argument in arguments])
             outputs = {
                 path: tensor if tensor.layout == torch.strided else tensor.to_dense()
                 for path, tensor in tensors_in(returned)

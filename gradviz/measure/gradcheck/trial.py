@@ -49,12 +49,11 @@ class Trial:
     def bench_for(self, weights: Mapping[str, Vector], gradients: list[Vector]) -> Bench:
         """Outputs that `weights` leaves out are weighed at zero."""
         opening = self.opening
-        parts = [weights.get(path, 0 * each) for path, each in opening.weights.items()]
+        parts = {path: weights.get(path, 0 * each) for path, each in opening.weights.items()}
         return Bench(
             opening.subject,
-            list(opening.weights),
+            parts,
             self.outputs,
-            np.concatenate(parts),
             gradients,
             self.noise,
             opening.precision,
@@ -86,7 +85,11 @@ class Trial:
         subject = self.opening.subject
         if all(slot.tensor.dtype.to_real() == torch.float64 for slot in subject.slots):
             return None
-        twin = self.in_form(replace(subject.form, dtype=torch.float64))
+        wide = replace(subject.form, dtype=torch.float64)
+        return self._faithful(wide) or self._faithful(replace(wide, promotes=True))
+
+    def _faithful(self, form: Form) -> "Trial | None":
+        twin = self.in_form(form)
         if twin is None or self.bench.eps <= torch.finfo(twin.opening.precision).eps:
             return None
         known = self.bench.weights != 0

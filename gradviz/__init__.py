@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from gradviz import panels
     from gradviz.api.benchmark_result import Benchmark
     from gradviz.api.benchmarking import benchmark
     from gradviz.api.gradcheck_result import GradCheck
@@ -18,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from gradviz.api.watching import watch
     from gradviz.data.finding import Finding
     from gradviz.data.workload import Workload
+    from gradviz.panels._dashboard import dashboard
 
 __all__ = [
     "Benchmark",
@@ -29,9 +31,11 @@ __all__ = [
     "Watch",
     "Workload",
     "benchmark",
+    "dashboard",
     "gradcheck",
     "load",
     "numerical_gradient",
+    "panels",
     "record",
     "stress",
     "trace",
@@ -49,6 +53,7 @@ _HOMES = {
     "Watch": "api.watch_result",
     "Workload": "data.workload",
     "benchmark": "api.benchmarking",
+    "dashboard": "panels._dashboard",
     "gradcheck": "api.gradchecking",
     "load": "api.loading",
     "numerical_gradient": "api.gradchecking",
@@ -61,6 +66,8 @@ _HOMES = {
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("panels", "integrations"):
+            return _importlib.import_module(f"gradviz.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'gradviz' has no attribute {name!r}")
         value = globals()[name] = getattr(_importlib.import_module(f"gradviz.{_HOMES[name]}"), name)

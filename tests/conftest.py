@@ -1,4 +1,6 @@
 import gc
+import os
+import shutil
 
 import pytest
 import torch
@@ -14,3 +16,34 @@ def seeded():
     torch.manual_seed(0)
     # Each trace scans the heap; this spares it all that earlier tests have imported.
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, browser):
+    from lab import serving
+
+    with serving(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1300, "height": 1000}) as context:
+        context.set_default_timeout(90_000)
+        page, requests = context.new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        yield page
+        assert [u for u in requests if u.startswith("http") and "//127.0.0.1:" not in u] == []
+        assert page.evaluate("window.attacked") is None

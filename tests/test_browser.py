@@ -1,48 +1,20 @@
 """Real JupyterLab, under Chromium."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import gradviz
-from lab import command, serving
+from lab import command
 from support import tower
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=60_000)
 
 GRAPH = "img[alt='The autograd graph']"
 HOSTILE = "<img src=x onerror=attacked=1></script>$a$"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory, browser):
-    with serving(tmp_path_factory.mktemp("lab")) as lab:
-        yield lab
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 1300, "height": 1000}) as context:
-        context.set_default_timeout(60_000)
-        page, requests = context.new_page(), []
-        page.on("request", lambda request: requests.append(request.url))
-        yield page
-        assert [u for u in requests if u.startswith("http") and "//127.0.0.1:" not in u] == []
-        assert page.evaluate("window.attacked") is None
 
 
 def is_drawn(image):

@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets
 from IPython.display import DisplayHandle, display
+from matplotlib.figure import Figure
 
 
 class Keepsake(ipywidgets.VBox):
@@ -40,11 +41,14 @@ class Keepsake(ipywidgets.VBox):
         return f"<gradviz {type(self).__name__}, which needs a running kernel>"
 
 
-def fixed_image(width: float, height: float) -> ipywidgets.Image:
-    """Its box has this size in inches from the start, so nothing jumps as frames arrive."""
-    image = ipywidgets.Image(format="png")
-    image.layout = ipywidgets.Layout(
-        width="100%", max_width=f"{width * 96:.0f}px", object_fit="contain", margin="0"
-    )
-    image.add_class("gradviz-plot")
-    return image
+def fixed_image() -> ipywidgets.Image:
+    layout = {"display": "none", "height": "auto", "max_width": "100%", "margin": "0"}
+    return ipywidgets.Image(format="png", layout=layout, _dom_classes=["gradviz-plot"])
+
+
+def show_frame(image: ipywidgets.Image, figure: Figure, png: bytes) -> None:
+    """The box is told its size, so that nothing jumps while the browser decodes a frame."""
+    width, height = (96 * figure.get_size_inches()).round().astype(int)
+    with image.hold_sync():
+        image.width, image.height, image.value = str(width), str(height), png
+    image.layout.display = "block"

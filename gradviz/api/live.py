@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING
 import ipywidgets
 from IPython import get_ipython
 
-from gradviz.api.keepsake import Keepsake, fixed_image
+from gradviz.api.keepsake import Keepsake, fixed_image, show_frame
 from gradviz.draw import figures, html
 from gradviz.draw.report import Image
-from gradviz.draw.timeline import SIZE, Timeline
+from gradviz.draw.timeline import Timeline
 
 if TYPE_CHECKING:
     from gradviz.api.vigil import Vigil
     from gradviz.api.watch_result import Watch
 
-_SHARE = 0.05  # of the run's time
+_SHARE = 0.06  # of the run's time
 
 
 class LiveView(Keepsake):
     def __init__(self, watch: "Watch", vigil: "Vigil | None") -> None:
         self._watch, self._timeline = watch, Timeline()
-        self._verdict, self._image = ipywidgets.HTML(), fixed_image(*SIZE)
+        self._verdict, self._image = ipywidgets.HTML(), fixed_image()
         self._shown_in: int | None = None
         super().__init__([self._verdict, self._image])
         self._settle()
@@ -41,11 +41,11 @@ class LiveView(Keepsake):
     def _refresh(self) -> None:
         watch, findings = self._watch, self._watch.findings
         figure = self._timeline.show(watch._history(), findings)
-        self._image.value = figures.to_bytes(figure, "png")
+        show_frame(self._image, figure, figures.to_bytes(figure, "png"))
         self._verdict.value = html.card(watch._verdict(), findings, [], most=3)
 
     def _settle(self) -> None:
         self._refresh()
         watch = self._watch
-        picture = Image("The watch plot", figures.to_bytes(self._timeline.figure, "svg"))
+        picture = Image("The watch plot", bytes(self._image.value))
         self._leave_behind(html.card(watch._verdict(), watch.findings, [picture]), repr(watch))

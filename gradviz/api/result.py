@@ -78,7 +78,7 @@ class Result(ABC):
             "text/html": html.card(self._verdict(), self.findings, images, trouble),
         }
         if images:
-            bundle["image/svg+xml"] = images[0].svg.decode()
+            bundle["image/svg+xml"] = images[0].data.decode()
         return bundle
 
     def _save(self, path: str | PathLike[str], pictures: Writers) -> None:

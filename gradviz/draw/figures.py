@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import nullcontext
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -39,7 +40,8 @@ def to_bytes(figure: Figure, suffix: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw SVG text
-        with rc_context({"svg.fonttype": "none"}):
+        # Only where needed: the settings are global, and live plots are drawn in a thread.
+        with rc_context({"svg.fonttype": "none"}) if suffix == "svg" else nullcontext():
             figure.savefig(buffer, format=suffix, dpi=110, facecolor="white")
     return buffer.getvalue()
 

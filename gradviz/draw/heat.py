@@ -53,7 +53,7 @@ def _rows(names: list[str]) -> dict[str, list[int]]:
     rows = paths.layers(names)
     if not rows:
         return rows
-    shared = reduce(paths.common, rows) if len(rows) > 12 else ""
+    shared = paths.parent(reduce(paths.common, rows)) if len(rows) > 12 else ""
     labels, members = [paths.relative(row, shared) or row for row in rows], list(rows.values())
     size = math.ceil(len(rows) / _MOST_ROWS)
     return {

@@ -43,8 +43,23 @@ def prose(text: str) -> Markup:
     return Markup("").join(code.format(p) if at % 2 else p for at, p in enumerate(pieces))
 
 
-def data_url(svg: bytes) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+def data_url(picture: bytes) -> str:
+    kind = "png" if picture.startswith(b"\x89PNG") else "svg+xml"
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+
+
+def headline(verdict: str, ok: bool | None) -> str:
+    """With `ok` still unknown, it has no mark."""
+    return template("headline.html").render(verdict=verdict, ok=ok)
+
+
+def table(rows: pd.DataFrame, most: int = 60) -> str:
+    markup = template("table.html").render(table=_cells(rows.head(most))) if len(rows) else ""
+    return f'<div class="gradviz-table mathjax_ignore">{markup}</div>'
+
+
+def _cells(rows: pd.DataFrame) -> pd.DataFrame:
+    return report.readable(rows.reset_index(drop=not any(rows.index.names)))
 
 
 def card(
@@ -74,14 +89,7 @@ def page(
 ) -> str:
     """One file, whose own policy forbids it any request, and any script but its own."""
     script = asset("viewport.js", "page.js")
-    shown = [
-        (
-            title,
-            report.readable(table.head(_MOST_ROWS).reset_index(drop=not table.index.name)),
-            len(table),
-        )
-        for title, table in tables.items()
-    ]
+    shown = [(title, _cells(rows.head(_MOST_ROWS)), len(rows)) for title, rows in tables.items()]
     return template("page.html").render(
         verdict=verdict,
         header=Markup(card(verdict, findings, [], trouble, most=len(findings))),

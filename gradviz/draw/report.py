@@ -16,7 +16,7 @@ _MOST_ROWS = 12
 @dataclass(frozen=True)
 class Image:
     description: str
-    svg: bytes
+    data: bytes  # SVG, or a live view's last PNG
     pans: bool = False  # on a saved page
 
 

@@ -17,7 +17,7 @@ from gradviz.data.watch.history import SKIPPED, History
 from gradviz.draw import figures, theme
 from gradviz.draw.heat import ABSENT, MOST_COLUMNS, Heat, heat_of
 
-SIZE = 9.0, 6.0
+_SIZE = 9.0, 6.0
 _LEFT, _WIDTH = 0.2, 0.68
 _MOST_LABELS = 16
 _BLANK = "#e8ebee"
@@ -27,7 +27,7 @@ _SHADES = colors.ListedColormap([theme.shade(share) for share in np.linspace(0, 
 
 class Timeline:
     def __init__(self) -> None:
-        self.figure = figure = figures.NotebookFigure(figsize=SIZE, facecolor="white")
+        self.figure = figure = figures.NotebookFigure(figsize=_SIZE, facecolor="white")
         self._heat = figure.add_axes((_LEFT, 0.555, _WIDTH, 0.39))
         self._strips = [
             figure.add_axes((_LEFT, bottom, _WIDTH, 0.135)) for bottom in (0.395, 0.235, 0.075)

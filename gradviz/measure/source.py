@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -29,6 +29,13 @@ def _is_users(file: str) -> bool:
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
     generated = "torchinductor" in file or file.startswith(("<frozen", "<eval_with_key"))
     return not (installed or generated or file.startswith((_GRADVIZ, _TORCH, _STANDARD)))
+
+
+def users_modules() -> dict[str, float]:
+    """When each of the user's own imported files was last changed."""
+    modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
+    files = [file for m in modules if isinstance(file := vars(m).get("__file__"), str)]
+    return {f: os.path.getmtime(f) for f in files if _is_users(f) and os.path.isfile(f)}
 
 
 def users_frame() -> FrameType | None:

@@ -15,6 +15,7 @@ from gradviz.measure import internals, norms
 # On the CPU, widening is the quickest exact way only up to this size.
 SMALL = 8192
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_SMALL_ON_CPU = torch.device("cpu"), None, ()
 
 Groups = tuple[Any, ...]
 
@@ -60,14 +61,14 @@ def read_norms(tensors: Sequence[Tensor | None]) -> Reading:
         groups: Groups = ()
         if type(tensor) is not Tensor:
             tensor, groups = internals.local_shard(tensor)
-        if tensor.is_cpu and not groups:
-            quick = tensor.dtype in _NARROW and tensor.layout is torch.strided
-            if not quick or tensor.numel() > SMALL:
-                reading.values[at] = norms.norms_of([tensor])[0]
-                continue
-        else:
+        if groups or not tensor.is_cpu:
             tensor = norms.real_values(tensor)
-        places, batch = batches[tensor.device, tensor.dtype, groups]
+            places, batch = batches[tensor.device, tensor.dtype, groups]
+        elif tensor.numel() <= SMALL and tensor.dtype in _NARROW and tensor.layout is torch.strided:
+            places, batch = batches[_SMALL_ON_CPU]
+        else:
+            reading.values[at] = norms.norms_of([tensor])[0]
+            continue
         places.append(at)
         batch.append(tensor)
     for (device, _, groups), (places, batch) in batches.items():

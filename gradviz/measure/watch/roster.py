@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -120,7 +121,7 @@ class Roster:
         self._known = self._identities()
 
     def _identities(self) -> list[int]:
-        known = [id(member) for table in self._tables for member in table.values()]
+        known = [*map(id, chain.from_iterable(map(dict.values, self._tables)))]
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 known += [0, *map(id, group["params"])]

@@ -1,0 +1,22 @@
+"""Widgets that launch gradchecks, stress tests and benchmarks, and plot them as they run."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from gradviz.panels._benchmark import benchmark
+    from gradviz.panels._gradcheck import gradcheck
+    from gradviz.panels._stress import stress
+
+__all__ = ["benchmark", "gradcheck", "stress"]
+
+if not _typing.TYPE_CHECKING:
+    # On first use, since the worker process lives here too and needs no widgets.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'gradviz.panels' has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"gradviz.panels._{name}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

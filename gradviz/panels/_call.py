@@ -1,0 +1,69 @@
+"""A job as source text. What the panel shows to copy is what its process runs."""
+
+import inspect
+import keyword
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import gradviz
+
+_WIDTH = 88
+
+
+@dataclass
+class Call:
+    verb: str
+    arguments: list[str] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)
+    names: dict[str, Any] = field(default_factory=dict)  # the user's own objects
+
+    def refer(self, value: Any, name: str) -> str:
+        """Source text for `value`: itself if it is plain, or else a name for it."""
+        if _is_literal(value) or isinstance(value, torch.dtype):
+            return repr(value)
+        if inspect.isclass(value) and getattr(torch.optim, value.__name__, None) is value:
+            return f"torch.optim.{value.__name__}"
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else "yours"
+        while self.names.get(name, value) is not value or name in ("torch", "gradviz", "copy"):
+            name += "_"
+        self.names[name] = value
+        return name
+
+    def add(self, keywords: Mapping[str, Any]) -> "Call":
+        """Leave out those that say what the verb would take anyway."""
+        known = inspect.signature(getattr(gradviz, self.verb)).parameters
+        for name, value in keywords.items():
+            if not (_is_literal(value) and value == known[name].default):
+                self.arguments.append(f"{name}={self.refer(value, name)}")
+        return self
+
+    def code(self) -> str:
+        line = f"gradviz.{self.verb}({', '.join(self.arguments)})"
+        if len(line) > _WIDTH:
+            line = f"gradviz.{self.verb}(\n" + "".join(f"    {a},\n" for a in self.arguments) + ")"
+        return "\n".join(["import torch, gradviz", *self.setup, line])
+
+    def __call__(self, progress: Callable[[Any], None]) -> Any:
+        scope = {"torch": torch, "gradviz": gradviz, **self.names, "_progress": progress}
+        exec("\n".join(self.setup), scope)
+        return eval(f"gradviz.{self.verb}({', '.join(self.arguments)}, progress=_progress)", scope)
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_literal, value))
+    if type(value) is float:
+        return math.isfinite(value)
+    return value is None or type(value) in (bool, int, str)
+
+
+def checked_options(verb: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(getattr(gradviz, verb)).parameters.values()
+    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "progress"]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"{verb} has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+    return dict(options)

@@ -1,0 +1,99 @@
+"""All the panels in tabs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets
+from torch import nn
+
+from gradviz.api.keepsake import Keepsake
+from gradviz.api.trace_result import Trace
+from gradviz.measure.catalog import Model, roots_of
+from gradviz.panels._benchmark import benchmark
+from gradviz.panels._frame import classed, drawing, heading, trouble
+from gradviz.panels._gradcheck import gradcheck
+from gradviz.panels._playground import Playground, traced_harmlessly
+from gradviz.panels._stress import stress
+from gradviz.panels._watcher import WatcherPanel
+
+
+def dashboard(
+    model: Model | None = None, loss_fn: Callable[[Any], Any] | None = None
+) -> "Dashboard":
+    """The graph, the watcher and the three job panels, in tabs.
+
+    With no arguments it opens on a playground network. Your model is left as it is.
+
+    Args:
+        model: A module, or a dict of them.
+        loss_fn: Takes the model, runs a forward pass and returns the loss.
+    """
+    if (model is None) != (loss_fn is None) or not (loss_fn is None or callable(loss_fn)):
+        raise TypeError(
+            "dashboard takes a model together with a function that computes its loss, as in "
+            "`gradviz.dashboard(model, lambda model: criterion(model(x), y))`, or neither."
+        )
+    if model is not None:
+        roots_of(model)
+    return Dashboard(model, loss_fn)
+
+
+class GraphTab(Keepsake):
+    def __init__(self, whose: str, trace: Callable[[], Trace]) -> None:
+        self._trace = trace
+        self.result: Trace | None = None
+        again = ipywidgets.Button(description="Trace again")
+        again.on_click(lambda _: self.retrace())
+        self._body = ipywidgets.VBox()
+        text = f"Where does the gradient of {whose} go?"
+        super().__init__(
+            [heading("Graph", text), self._body, classed(ipywidgets.HBox, "bar", [again])]
+        )
+        self.add_class("gradviz-panel")
+
+    def retrace(self) -> None:
+        for old in self._body.children:
+            old.close()
+        try:
+            self.result = result = self._trace()
+            with drawing:
+                self._body.children = [result.explore()]
+                self._leave_behind(result._repr_mimebundle_()["text/html"], repr(result))
+        except Exception as error:
+            said = f"The loss could not be traced.\n{type(error).__name__}: {error}"
+            self._body.children = [ipywidgets.HTML(trouble(said))]
+
+
+class Dashboard(Keepsake):
+    """Its tabs are `playground`, `graph`, `watch`, `gradcheck`, `stress` and `benchmark`."""
+
+    def __init__(self, model: Any, loss_fn: Any) -> None:
+        self.playground = playground = Playground() if model is None else None
+        if playground is not None:
+            self.graph = GraphTab("the playground's network", lambda: playground.result)
+            self.watch = WatcherPanel("the playground's network", playground.source, {})
+        else:
+            self.graph = GraphTab("your model", lambda: traced_harmlessly(model, loss_fn))
+            whole = nn.ModuleDict(model) if isinstance(model, Mapping) else model
+            self.watch = WatcherPanel("your model", str, {"model": whole, "loss_fn": loss_fn})
+        self.gradcheck, self.stress, self.benchmark = gradcheck(), stress(), benchmark()
+        names = ("playground", "graph", "watch", "gradcheck", "stress", "benchmark")
+        pages = {name.title(): page for name in names if (page := getattr(self, name)) is not None}
+        self._tabs = ipywidgets.Tab(list(pages.values()), titles=list(pages))
+        super().__init__([self._tabs])
+        self.add_class("gradviz-dashboard")
+        for page in pages.values():
+            page._holder = self
+        if playground is not None:
+            self._leave_behind(playground._card, playground._text)
+        self._tabs.observe(lambda _: self._opened(), "selected_index")
+        self._opened()
+
+    def _opened(self) -> None:
+        """The explorer fits itself to its tab, so it is made only once that has a size."""
+        page, playground = self._tabs.children[self._tabs.selected_index or 0], self.playground
+        stale = playground is not None and self.graph.result is not playground.result
+        if page is self.graph and (self.graph.result is None or stale):
+            self.graph.retrace()
+        if page is self.watch:
+            self.watch._settings_changed()

@@ -1,0 +1,229 @@
+"""What all job panels share: Run, Stop, progress, the live plot, the findings, the code, Save."""
+
+import threading
+import time
+from collections.abc import Mapping
+from html import escape
+from pathlib import Path
+from typing import Any, Protocol
+
+import ipywidgets
+
+from gradviz.api.keepsake import Keepsake, fixed_image, show_frame
+from gradviz.data.finding import warnings_among
+from gradviz.draw import figures, html
+from gradviz.draw.report import Image
+from gradviz.panels._fields import Field
+from gradviz.panels._runner import Job, State, has_spare_core
+
+drawing = threading.Lock()  # Matplotlib's text layout is not safe for two threads
+_FRAME = 0.45  # seconds
+
+
+class Launchable(Protocol):
+    def code(self) -> str: ...
+
+    def __call__(self, progress: Any) -> Any: ...
+
+
+def classed(kind: type, name: str, *args: Any, **options: Any) -> Any:
+    return kind(*args, _dom_classes=[f"gradviz-{name}"], **options)
+
+
+def heading(title: str, text: str) -> ipywidgets.HTML:
+    style = f"<style>{html.asset('panels.css')}</style>"
+    return classed(ipywidgets.HTML, "heading", f"{style}<b>{escape(title)}</b> {html.prose(text)}")
+
+
+def trouble(text: str) -> str:
+    headline, _, details = text.partition("\n")
+    more = f"<pre>{escape(details)}</pre>" if details.strip() else ""
+    return f'<div class="gradviz-trouble mathjax_ignore"><b>{escape(headline)}</b>{more}</div>'
+
+
+def code_box(code: str) -> str:
+    return f'<pre class="mathjax_ignore" title="Click to select it all">{escape(code)}</pre>'
+
+
+class JobPanel(Keepsake):
+    """A form that runs its job in another process, and plots it as it goes."""
+
+    def __init__(self, title: str, text: str, fields: Mapping[str, Field], file: str) -> None:
+        self._fields, self._next_frame = dict(fields), 0.0
+        self._job: Job | None = None
+        self._run = ipywidgets.Button(description="Run", button_style="primary")
+        self._stop = ipywidgets.Button(description="Stop", disabled=True)
+        self._bar = ipywidgets.FloatProgress(0, max=1)
+        self._status = classed(ipywidgets.HTML, "status", "Press Run.")
+        self._verdict = classed(ipywidgets.HTML, "verdict")
+        self._trouble, self._findings = ipywidgets.HTML(), classed(ipywidgets.HTML, "findings")
+        self._image = fixed_image()
+        self._code = classed(ipywidgets.HTML, "code")
+        self._path = ipywidgets.Text(file, description="File")
+        self._save = ipywidgets.Button(description="Save", disabled=True)
+        self._saved = classed(ipywidgets.HTML, "status", ".json, .html, .csv, .svg, .png or .pdf")
+        self._may_replace: Path | None = None
+        rows = [
+            heading(title, text),
+            classed(ipywidgets.Box, "fields", list(fields.values())),
+            classed(ipywidgets.HBox, "bar", [self._run, self._stop, self._bar, self._status]),
+            self._trouble,
+            self._verdict,
+            self._image,
+            self._findings,
+            self._code,
+            classed(ipywidgets.HBox, "bar", [self._path, self._save, self._saved]),
+        ]
+        super().__init__(rows)
+        self.add_class("gradviz-panel")
+        self._run.on_click(lambda _: self._problems() or self.start())
+        self._stop.on_click(lambda _: self._ask_to_stop())
+        self._save.on_click(lambda _: self._write())
+        for field in fields.values():
+            field.on_change(self._settings_changed)
+        self._settings_changed()
+
+    @property
+    def result(self) -> Any:
+        """What the plain call returns, or as much of it as there is. None before that."""
+        return self._job.state.result if self._job else None
+
+    @property
+    def error(self) -> str | None:
+        """Why the last job failed, if it did."""
+        return (self._job.state.error or None) if self._job else None
+
+    @property
+    def code(self) -> str:
+        """The plain call for the current settings."""
+        return self._call().code()
+
+    def start(self) -> None:
+        """Press Run. It returns at once, and does nothing while a job is running."""
+        if problems := self._problems():
+            raise ValueError("Mend the panel's settings first. " + " ".join(problems))
+        if not self._is_running():
+            call = self._call()
+            self._code.value, self._next_frame = code_box(call.code()), 0.0
+            self._job = Job(call, self._show)
+
+    def stop(self) -> None:
+        """Press Stop, and wait the moment that it takes. `result` keeps what was done."""
+        self._ask_to_stop()
+        if self._job:
+            self._job.wait()
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Block until the job ends, and return `result`. An interrupt stops the job."""
+        try:
+            if self._job and not self._job.wait(timeout):
+                raise TimeoutError(f"The job still runs after {timeout} s. Wait again, or stop it.")
+        except KeyboardInterrupt:
+            self.stop()
+        return self.result
+
+    def close(self) -> None:
+        if job := getattr(self, "_job", None):
+            job.stop()
+        super().close()
+
+    def _call(self) -> Launchable:
+        raise NotImplementedError
+
+    def _adapt(self) -> None:
+        """Show the fields that matter under the other settings."""
+
+    def _plot(self, result: Any) -> Any:
+        return result.plot()
+
+    def _settings(self, *names: str) -> dict[str, Any]:
+        return {name: self._fields[name].read() for name in names}
+
+    def _is_running(self) -> bool:
+        return self._job is not None and not self._job.wait(0)
+
+    def _problems(self) -> list[str]:
+        return [f"{name}: {field.problem}" for name, field in self._fields.items() if field.problem]
+
+    def _settings_changed(self) -> None:
+        self._adapt()
+        if not self._is_running():
+            self._offer_run()
+
+    def _offer_run(self) -> None:
+        self._run.disabled = bool(self._problems())
+        if not self._run.disabled:
+            self._code.value = code_box(self.code)
+
+    def _ask_to_stop(self) -> None:
+        if self._job and self._is_running():
+            self._status.value, self._stop.disabled = "Stopping…", True
+            self._job.stop()
+
+    def _show(self, state: State) -> None:
+        if state.phase == "starting" or (state.is_over and state.result is None):
+            self._findings.value = self._trouble.value = ""
+            self._verdict.value = "" if state.is_over else "&nbsp;"
+            self._image.add_class("gradviz-stale")
+        if state.phase == "starting":
+            self._run.disabled, self._stop.disabled = True, False
+        self._bar.value = state.fraction
+        self._bar.bar_style = {"failed": "danger", "stopped": "warning"}.get(state.phase, "")
+        if state.phase != "running" or not self._stop.disabled:
+            self._status.value = escape(_status(state))
+        error = state.error
+        try:
+            if state.result is not None and (state.is_over or time.monotonic() >= self._next_frame):
+                self._paint(state)
+        except Exception as drawing_error:
+            error = error or f"The result could not be drawn: {drawing_error!r}"
+        if state.is_over:
+            self._trouble.value = trouble(error) if error else ""
+            self._save.disabled, self._stop.disabled = state.result is None, True
+            self._offer_run()
+
+    def _paint(self, state: State) -> None:
+        result, start = state.result, time.monotonic()
+        with drawing:
+            figure = self._plot(result)
+            picture = figures.to_bytes(figure, "png")
+        # On a single core, drawing is at the job's expense.
+        pause = (time.monotonic() - start) * (1 if has_spare_core() else 10)
+        self._next_frame = start + max(_FRAME, pause)
+        show_frame(self._image, figure, picture)
+        self._image.remove_class("gradviz-stale")
+        findings, verdict = result.findings, result._verdict()
+        if not state.is_over:
+            # That the job is unfinished, the progress bar says already.
+            findings = [each for each in warnings_among(findings) if each.kind != "unchecked"]
+            verdict = verdict if findings else "Nothing wrong so far."
+        self._verdict.value = html.headline(
+            verdict, result.ok if state.phase == "finished" else None
+        )
+        self._findings.value = html.card("", findings, []) + html.table(result._brief_table())
+        if state.is_over:
+            image = Image("The panel's last plot", picture)
+            self._leave_behind(html.card(result._verdict(), result.findings, [image]), repr(result))
+
+    def _write(self) -> None:
+        path = Path(self._path.value.strip()).expanduser()
+        try:
+            if path.is_file() and path != self._may_replace:
+                self._may_replace = path
+                self._saved.value = "That file exists. Press Save again to replace it."
+                return
+            with drawing:
+                self.result.save(path)
+            self._may_replace, self._saved.value = None, escape(f"Saved {path}.")
+        except (OSError, ValueError) as error:
+            self._saved.value = f'<span class="gradviz-problem">{escape(str(error))}</span>'
+
+
+def _status(state: State) -> str:
+    return {
+        "starting": "Starting…",
+        "running": f"{state.seconds:.0f} s · {state.doing}",
+        "finished": f"Finished in {state.seconds:.1f} s.",
+        "stopped": f"Stopped after {state.seconds:.1f} s.",
+        "failed": "Failed.",
+    }[state.phase]

@@ -1,0 +1,84 @@
+"""The dashboard's first tab when it has no model: a network to break and to mend."""
+
+from typing import Any
+
+import ipywidgets
+
+import gradviz
+from gradviz.api.keepsake import Keepsake
+from gradviz.api.trace_result import Trace
+from gradviz.draw import html
+from gradviz.measure import restore
+from gradviz.panels._fields import choice, slider, switch
+from gradviz.panels._frame import classed, code_box, drawing, heading
+
+_NETWORK = """\
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+        self.norm, self.act = {norm}, nn.{activation}()
+        nn.init.normal_(self.linear.weight, std={scale} / width**0.5)
+        nn.init.zeros_(self.linear.bias)
+
+    def forward(self, x):
+        return {skip}self.act(self.norm(self.linear(x)))
+
+def loss_fn(model):
+    x = torch.randn(64, 2)  # which quadrant is the point in?
+    return nn.functional.cross_entropy(model(x), 2 * (x[:, 0] > 0) + (x[:, 1] > 0))
+
+torch.manual_seed(0)
+blocks = [Block({width}) for _ in range({depth})]
+model = nn.Sequential(nn.Linear(2, {width}), *blocks, nn.Linear({width}, 4))"""
+_NORMS = {"none": "nn.Identity()", "batch": "nn.BatchNorm1d(width)", "layer": "nn.LayerNorm(width)"}
+
+
+def traced_harmlessly(model: Any, loss_fn: Any) -> Trace:
+    modules = model.values() if isinstance(model, dict) else [model]
+    devices = {p.device for module in modules for p in module.parameters()}
+    with restore.randomness_kept(devices), restore.buffers_kept([]):
+        with gradviz.record():
+            loss = loss_fn(model)
+        return gradviz.trace(loss, model)
+
+
+class Playground(Keepsake):
+    def __init__(self) -> None:
+        self._fields = {
+            "depth": slider("Depth", range(1, 41), 12),
+            "width": slider("Width", [4, 8, 16, 32, 64, 128, 256], 32),
+            "scale": slider("Initial scale", [0.01, 0.1, 0.3, 0.5, 1, 1.4, 2, 4, 10, 30], 1),
+            "activation": choice("Activation", ["Sigmoid", "Tanh", "ReLU", "GELU"], "Sigmoid"),
+            "norm": choice("Normalisation", _NORMS, _NORMS["none"]),
+            "skip": switch("Skip connections", False),
+        }
+        self._view = classed(ipywidgets.HTML, "pictures")
+        self._code = classed(ipywidgets.HTML, "code")
+        text = "Why does a deep network not learn? Change it until the gradient gets through."
+        fields = classed(ipywidgets.Box, "fields", list(self._fields.values()))
+        super().__init__([heading("Playground", text), fields, self._view, self._code])
+        self.add_class("gradviz-panel")
+        for field in self._fields.values():
+            field.on_change(self._retrace)
+        self._retrace()
+
+    def source(self) -> str:
+        settings = {name: field.read() for name, field in self._fields.items()}
+        return _NETWORK.format(**settings | {"skip": "x + " if settings["skip"] else ""})
+
+    def _retrace(self) -> None:
+        scope: dict[str, Any] = {}
+        with restore.randomness_kept([]):
+            exec(f"import torch\n{self.source()}", scope)
+            self.result = traced_harmlessly(scope["model"], scope["loss_fn"])
+        with drawing:
+            images, trouble = self.result._images()
+        self._view.value = html.card(
+            self.result._verdict(), self.result.findings, images[::-1], trouble, 2
+        )
+        trace = "with gradviz.record():\n    loss = loss_fn(model)\ngradviz.trace(loss)"
+        self._code.value = code_box(f"import torch, gradviz\n{self.source()}\n{trace}")
+        self._leave_behind(self._view.value, repr(self.result))

@@ -1,0 +1,219 @@
+"""Runs a job in another process, which can be killed, and keeps that process for the next."""
+
+import atexit
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import cloudpickle
+import psutil
+import torch
+
+from gradviz.measure import source
+
+_GRACE = 1.5  # seconds in which a stopped job may still hand over what it has
+_MOST_IDLE = 2
+_idle: list["_Process"] = []
+_living: set["_Process"] = set()
+_pool = threading.Lock()
+
+
+@dataclass(frozen=True)
+class State:
+    phase: Literal["starting", "running", "finished", "stopped", "failed"] = "starting"
+    fraction: float = 0.0
+    doing: str = ""
+    result: Any = None
+    error: str = ""
+    seconds: float = 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase not in ("starting", "running")
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.events: queue.SimpleQueue[tuple] = queue.SimpleQueue()
+        self.edits: dict[str, float] = {}
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._popen = subprocess.Popen(
+            [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "_worker.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        _living.add(self)
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, order: object) -> None:
+        assert self._popen.stdin is not None
+        with suppress(OSError, ValueError):  # it has died, as `events` will tell
+            pickle.dump(order, self._popen.stdin)
+            self._popen.stdin.flush()
+
+    def is_fresh(self, edits: dict[str, float]) -> bool:
+        """A module that was edited since the last job would still be its old self in there."""
+        unchanged = all(edits.get(file, when) == when for file, when in self.edits.items())
+        return unchanged and self._popen.poll() is None
+
+    def kill(self) -> None:
+        if self._popen.poll() is None:
+            with suppress(psutil.Error):
+                for child in psutil.Process(self._popen.pid).children(recursive=True):
+                    child.kill()
+            self._popen.kill()
+        self._popen.wait()
+        for stream in (self._popen.stdin, self._log):
+            with suppress(OSError):
+                stream.close()  # type: ignore[union-attr]
+        _living.discard(self)
+
+    def last_words(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._popen.wait(_GRACE)
+        code = self._popen.returncode or 0
+        how = f"with exit code {code}"
+        if code < 0:
+            how = f"by {signal.Signals(-code).name}"
+            how += ", which often means that memory ran out" * (code == -signal.SIGKILL)
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 20_000))
+        said = self._log.read().decode(errors="replace").partition("\nExtension modules:")[0]
+        _, fatal, stack = said.rpartition("Fatal Python error")
+        lines = (fatal + stack).splitlines()[:8] if fatal else said.splitlines()[-8:]
+        return "\n".join([f"The job's process ended {how}.", *lines])
+
+    def _read(self) -> None:
+        assert self._popen.stdout is not None
+        with self._popen.stdout as pipe, suppress(Exception):
+            while True:
+                self.events.put(pickle.load(pipe))
+        self.events.put(("died",))
+
+
+class Job:
+    """Calls `show` from a thread of its own with each new state, skipping those it is late for."""
+
+    def __init__(self, call: Callable[[Any], Any], show: Callable[[State], None]) -> None:
+        self.state, self._show = State(), show
+        self._began = time.monotonic()
+        self._deadline: float | None = None
+        self._over = threading.Event()
+        try:
+            order = _surroundings(), cloudpickle.dumps(call)
+        except Exception as error:
+            self._finish(phase="failed", error=_unsendable(error))
+            return
+        self._process = _take_process()
+        show(self.state)
+        threading.Thread(target=self._follow, args=[order], daemon=True).start()
+
+    def stop(self) -> None:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + _GRACE
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._over.wait(timeout)
+
+    def _follow(self, order: object) -> None:
+        process, told, shown = self._process, False, self.state
+        process.send(order)
+        while True:
+            if self._deadline is not None and not told:
+                process.send(None)
+                told, self._deadline = True, time.monotonic() + _GRACE
+            try:
+                kind, *content = process.events.get(timeout=0.05)
+            except queue.Empty:
+                kind, content = "quiet", []
+            if kind == "progress":
+                if self.state.phase == "starting":
+                    self._began = time.monotonic()
+                self.state = State("running", *content, seconds=time.monotonic() - self._began)
+            elif kind != "quiet":
+                break
+            if self._deadline is not None and told and time.monotonic() > self._deadline:
+                kind = "died"
+                break
+            if process.events.empty() and not told and shown is not self.state:
+                self._show(shown := self.state)
+        self._conclude(kind, content, told)
+
+    def _conclude(self, kind: str, content: list[Any], stopped: bool) -> None:
+        if kind == "died":
+            error = "" if stopped else self._process.last_words()
+            self._process.kill()
+            self._finish(phase="stopped" if stopped else "failed", error=error)
+            return
+        _give_back(self._process)
+        if kind == "failed":
+            self._finish(phase="failed", error=content[0])
+        elif stopped:
+            self._finish(
+                phase="stopped", result=self.state.result if content[0] is None else content[0]
+            )
+        else:
+            self._finish(phase="finished", fraction=1.0, result=content[0])
+
+    def _finish(self, **changes: Any) -> None:
+        self.state = replace(self.state, seconds=time.monotonic() - self._began, **changes)
+        try:
+            self._show(self.state)
+        finally:
+            self._over.set()
+
+
+def _unsendable(error: Exception) -> str:
+    return (
+        f"The job cannot be sent to its process: {type(error).__name__}: {error}\n"
+        "It refers to something that cannot be pickled, such as a lock, an open file or a "
+        "generator. Create that inside your function, or run the code below in a cell."
+    )
+
+
+def _surroundings() -> dict[str, Any]:
+    return {
+        "path": list(sys.path),
+        "folder": os.getcwd(),
+        "threads": torch.get_num_threads(),
+        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
+    }
+
+
+def _take_process() -> _Process:
+    edits = source.users_modules()
+    with _pool:
+        while _idle and not _idle[-1].is_fresh(edits):
+            _idle.pop().kill()
+        process = _idle.pop() if _idle else _Process()
+    process.edits |= edits
+    return process
+
+
+def _give_back(process: _Process) -> None:
+    with _pool:
+        _idle.append(process)
+        while len(_idle) > _MOST_IDLE:
+            _idle.pop(0).kill()
+
+
+@atexit.register
+def _kill_all() -> None:
+    for process in list(_living):
+        process.kill()
+
+
+def has_spare_core() -> bool:
+    process = psutil.Process()
+    usable = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
+    return (len(usable) if usable else os.cpu_count() or 1) > 1

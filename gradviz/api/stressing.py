@@ -18,7 +18,7 @@ from gradviz.measure.optimizers.setting import checked_count, checked_positive
 from gradviz.measure.stress.battery import Battery
 
 _MOST_PARAMETERS = 10_000
-_COPIES = 12  # of the weights: two optimizers at once, each with gradients, state and temporaries
+_COPIES = 14  # of the weights: two optimizers at once, each with gradients, state and temporaries
 
 
 def stress(

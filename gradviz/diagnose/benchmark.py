@@ -14,13 +14,14 @@ _ORDER = (
     *("error", "diverged", "missed_target", "unfinished", "timeout"),
     *("within_noise", "lr_at_edge", "adapted"),
 )
+_MOST_NAMED = 4
 
 
 def judge(plan: BenchmarkPlan, runs: Sequence[Run], finished: bool) -> Benchmarked:
     begun = entries(plan, runs)
-    rules = (_error, _diverged, _missed_target, _timeout, _lr_at_edge, _adapted)
+    rules = (_error, _diverged, _missed_target, _lr_at_edge, _adapted)
     found = [finding for entry in begun for rule in rules if (finding := rule(entry))]
-    found += _ties(plan, begun)
+    found += [*_timeouts(plan, begun), *_ties(plan, begun)]
     if not finished:
         done, total = sum(entry.complete for entry in begun), len(plan.tasks) * len(plan.names)
         message = f"This benchmark is unfinished: {done} of {total} rows have all their runs."
@@ -90,20 +91,24 @@ def _missed_target(entry: Entry) -> Finding | None:
     return Finding("missed_target", severity, message, fix)
 
 
-def _timeout(entry: Entry) -> Finding | None:
-    cut = [run for run in [*entry.runs, *entry.trials] if run.ending in ("timeout", "memory")]
+def _cut_short(entry: Entry, ending: str) -> str:
+    cut = [run for run in [*entry.runs, *entry.trials] if run.ending == ending]
     if not cut:
-        return None
-    steps = f"{len(cut[0].step_ms):,} of {entry.task.steps:,} steps"
-    if cut[0].ending == "memory":
-        message = f"{_who(entry)} was stopped after {steps}, before it filled the memory."
-        return Finding("timeout", "note", message, "Lower `width`.")
-    runs = f" in {words.count(len(cut), 'run')}, the first" if len(cut) > 1 else ""
-    message = (
-        f"{_who(entry)} reached the limit of {entry.plan.max_seconds:g} s{runs} after {steps}."
-    )
-    smaller = "`steps` or `width`" if entry.plan.measure == "step" else "`steps`"
-    return Finding("timeout", "note", message, f"Raise `max_seconds`, or lower {smaller}.")
+        return ""
+    runs = f"{len(cut)} runs, one at " if len(cut) > 1 else ""
+    return f"{_who(entry)} ({runs}{len(cut[0].step_ms):,} of {entry.task.steps:,} steps)"
+
+
+def _timeouts(plan: BenchmarkPlan, begun: list[Entry]) -> Iterator[Finding]:
+    if cut := [text for entry in begun if (text := _cut_short(entry, "timeout"))]:
+        if len(cut) > _MOST_NAMED + 1:
+            cut[_MOST_NAMED:] = [f"{len(cut) - _MOST_NAMED} more"]
+        message = f"The limit of {plan.max_seconds:g} s cut short {joined(cut)}."
+        smaller = "`steps` or `width`" if plan.measure == "step" else "`steps`"
+        yield Finding("timeout", "note", message, f"Raise `max_seconds`, or lower {smaller}.")
+    if cut := [text for entry in begun if (text := _cut_short(entry, "memory"))]:
+        message = f"The memory was running out, which cut short {joined(cut)}."
+        yield Finding("timeout", "note", message, "Lower `width`.")
 
 
 def _lr_at_edge(entry: Entry) -> Finding | None:

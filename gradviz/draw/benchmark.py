@@ -5,6 +5,7 @@ import math
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from gradviz.data.benchmark import Benchmarked, BenchmarkPlan, Run, Task
 from gradviz.data.benchmark_standings import Entry, Spread, entries, ranking, within_noise
@@ -14,6 +15,7 @@ from gradviz.draw import theme
 
 _MARGIN = 0.65  # inches, on the left of each axes
 _TALL = 1.55
+_SHAPES = "osD^vP*h<>"
 _ROW = _TALL + 0.8
 
 
@@ -47,7 +49,7 @@ def _laid_out(plan: BenchmarkPlan) -> tuple[Figure, list[Axes], Axes, Axes]:
         return figure, [cell(0, tall)], cell(1, tall), cell(2, tall)
     curves = [cell(at, _TALL) for at in range(count)]
     race = parts.place(figure, 1.25, top, 3.1, tall)
-    return figure, curves, race, parts.place(figure, 5.1, top, 3.7, tall)
+    return figure, curves, race, parts.place(figure, 5.05, top, 2.7, tall)
 
 
 def _scores(axes: Axes, plan: BenchmarkPlan, task: Task, among: list[Entry]) -> None:
@@ -66,12 +68,19 @@ def _scores(axes: Axes, plan: BenchmarkPlan, task: Task, among: list[Entry]) -> 
             shown += [*low, *high]
     if task.target is not None:
         axes.axhline(task.target, color=theme.MUTED, linewidth=0.8, linestyle="dashed")
-    firsts = [run.scores[0][1] for e in among for run in e.runs + e.trials if run.scores]
-    _frame_scores(axes, task, shown, [first for first in firsts if abs(first) < 1e100])
-    longest = max((len(run.step_ms) for e in among for run in e.runs + e.trials), default=0)
+    runs = [run for entry in among for run in entry.runs + entry.trials]
+    _frame_scores(axes, task, shown, [first for run in runs if abs(first := _start(run)) < 1e100])
+    longest = max((len(run.step_ms) for run in runs), default=0)
     axes.set_xlim(0, task.steps if task.steps <= max(2000, 4 * longest) else max(longest, 1))
     target = "" if task.target is None else f", target {task.target:.3g}"
     parts.caption(axes, parts.label(task.name) + target, "step", task.metric_name)
+
+
+def _start(run: Run) -> float:
+    """The score before any step, which with no metric is the first loss."""
+    if run.scores and run.scores[0][0] == 0:
+        return run.scores[0][1]
+    return run.losses[0] if run.losses else math.nan
 
 
 def _band(runs: list[Run]) -> tuple[list[int], np.ndarray]:
@@ -89,8 +98,9 @@ def _frame_scores(axes: Axes, task: Task, shown: list[float], firsts: list[float
         worst = max(firsts)
         shown = [score for score in shown if score <= worst + 0.2 * abs(worst)]
     low, high = min(shown, default=0), max(shown, default=1)
-    if not task.higher_is_better and low > 0 and high > 30 * low:
-        parts.logarithmic(axes, "y", shown)
+    if not task.higher_is_better and low >= 0 and high > 30 * low:
+        floor = task.target / 100 if task.target else high / 1e8
+        parts.logarithmic(axes, "y", [max(low, floor), high])
     else:
         margin = 0.06 * (high - low) or 0.1 * abs(high) or 1
         axes.set_ylim(low - margin, high + margin)
@@ -109,7 +119,7 @@ def _step_times(axes: Axes, plan: BenchmarkPlan, task: Task, among: list[Entry])
         shown += list(medians)
     parts.logarithmic(axes, "y", shown, margin=1.5)
     axes.set_xlim(0, max([min(task.steps, 20), *(len(entry.step_ms) for entry in among)]))
-    size = f"{task.parameters / 1e6:.3g}M" if task.parameters >= 1e5 else f"{task.parameters:,}"
+    size = f"{task.parameters / 1e6:.3g}M" if task.parameters >= 1e6 else f"{task.parameters:,}"
     parts.caption(axes, f"{parts.label(task.name, 16)}, {size} weights", "step", "ms")
 
 
@@ -146,35 +156,58 @@ def _race(axes: Axes, plan: BenchmarkPlan, begun: list[Entry]) -> None:
         if remark := _remark(plan, task, begun):
             style = {"size": 7, "color": theme.MUTED, "style": "italic", "va": "top"}
             axes.text(0.01, row + 0.03, remark, style, transform=rows)
+    failed = any(spread.median == math.inf for each in points.values() for _, spread in each)
     if training:
-        parts.caption(axes, "Time to target (× a miss)", "seconds: median and range")
+        parts.caption(axes, "Time to target" + " (× a miss)" * failed, "seconds: median and range")
     else:
-        parts.caption(axes, "Step time (× a crash)", "ms: median and quartiles")
+        parts.caption(axes, "Step time" + " (× a crash)" * failed, "ms: median and quartiles")
 
 
 def _remark(plan: BenchmarkPlan, task: Task, begun: list[Entry]) -> str:
     if plan.measure == "training" and task.target is None:
         return "no target"
     ranked = ranking(task, begun)
-    return "lead within the noise" if len(ranked) > 1 and within_noise(*ranked[:2]) else ""
+    if len(ranked) < 2:
+        return ""
+    level = within_noise(*ranked[:2])
+    if plan.measure == "training":  # the findings rank by steps, and these axes by seconds
+        times = (entry.over_seeds("seconds_to_target") for entry in ranked)
+        first, second, *_ = sorted(times, key=lambda spread: spread.median)
+        level = plan.seeds == 1 or first.high >= second.low
+    return "lead within the noise" if level else ""
 
 
 def _cost(axes: Axes, plan: BenchmarkPlan, begun: list[Entry]) -> None:
-    points = {
-        (entry.task.name, entry.optimizer): (memory / MIB, ms)
-        for entry in begun
-        if (memory := entry.over_seeds("memory").median) > 0
-        and (ms := entry.over_seeds("optimizer_ms").median) > 0
-    }
-    parts.logarithmic(axes, "x", [x for x, _ in points.values()], margin=1.6)
-    parts.logarithmic(axes, "y", [y for _, y in points.values()], margin=1.6)
-    for task in plan.tasks if len(plan.tasks) > 1 else ():
-        if own := sorted(point for (name, _), point in points.items() if name == task.name):
-            axes.plot(*zip(*own, strict=True), color=theme.FAINT, linewidth=0.6)
-            name, top = parts.label(task.name, 16), max(own, key=lambda point: point[1])
-            style: dict = {"size": 7, "color": theme.MUTED, "ha": "center"}
-            axes.annotate(name, top, (0, 5), textcoords="offset points", **style)
-    for index, optimizer in enumerate(plan.names):
-        if own := [point for (_, name), point in points.items() if name == optimizer]:
-            axes.plot(*zip(*own, strict=True), parts.marker(index), ms=5, color=parts.colour(index))
+    """With several workloads, the shape of a mark is the workload's."""
+    several = len(plan.tasks) > 1
+    sizes, times = [], []
+    for entry in begun:
+        size, ms = entry.over_seeds("memory").median / MIB, entry.over_seeds("optimizer_ms").median
+        if size > 0 and ms > 0:
+            index = plan.names.index(entry.optimizer)
+            shape = _shape(plan.tasks.index(entry.task)) if several else parts.marker(index)
+            hollow = "white" if several and index >= len(theme.SERIES) else None
+            axes.plot(size, ms, shape, ms=5.5, color=parts.colour(index), markerfacecolor=hollow)
+            sizes.append(size)
+            times.append(ms)
+    parts.logarithmic(axes, "x", sizes, margin=1.6)
+    parts.logarithmic(axes, "y", times, margin=1.6)
+    if several:
+        axes.legend(
+            [
+                Line2D([], [], marker=_shape(at), ls="", ms=5, c=theme.MUTED)
+                for at in range(len(plan.tasks))
+            ],
+            [parts.label(task.name, 16) for task in plan.tasks],
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            frameon=False,
+            fontsize=7.5,
+            handlelength=0.8,
+            borderaxespad=0,
+        )
     parts.caption(axes, "Step cost against memory", "peak MiB", "ms in step()")
+
+
+def _shape(index: int) -> str:
+    return _SHAPES[index % len(_SHAPES)]

@@ -87,7 +87,7 @@ def short(value: float) -> str:
     >>> [short(x) for x in (0, 0.25, 1500, 2e6, 1e-5)]
     ['0', '0.25', '1500', '2e6', '1e-5']
     """
-    if value == 0 or 1e-3 <= abs(value) < 1e5:
+    if value == 0 or 1e-3 <= abs(value) < 1e4:
         return f"{value:.5g}"
     mantissa, exponent = f"{value:.2e}".split("e")
     return f"{float(mantissa):g}e{int(exponent)}"

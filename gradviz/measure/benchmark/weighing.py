@@ -83,11 +83,14 @@ def _copies_needed(factory: Factory, layers: Sequence[Layer], device: torch.devi
     small = [each.scaled(min(1.0, math.sqrt(_SAMPLE_VALUES / values))) for each in layers]
     factory = factories.at_rate(factory, None)
     with suppress(Crashed):  # its run will report that
-        needs = find_needs(
-            factory, getattr(torch, layers[0].dtype), device, [e.shape for e in layers]
-        )
+        needs = needs_on(factory, layers, device)
         return weigh(factory, normal_weights(small, device), needs)[0] / size_of(small)
     return 2.0
+
+
+def needs_on(factory: Factory, layers: Sequence[Layer], device: torch.device) -> Needs:
+    dtype = getattr(torch, layers[0].dtype)
+    return find_needs(factory, dtype, device, [each.shape for each in layers])
 
 
 def normal_weights(layers: Sequence[Layer], device: torch.device) -> list[Tensor]:

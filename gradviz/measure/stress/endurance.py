@@ -24,27 +24,23 @@ class Weather:
 
     def __init__(self, subject: Subject, plan: StressPlan) -> None:
         self._subject, self._plan = subject, plan
-        self._shape = subject.needs.fit(plan.shape)
-        self.noise = Noise(math.prod(plan.shape), subject.device, plan.seed)
+        self._shape = plan.num_parameters, *subject.needs.fit(plan.shape)
+        self.noise = Noise(math.prod(self._shape), subject.device, plan.seed)
 
     def fresh_optimizer(self) -> Driver:
-        return self._subject.on(self._draws())
+        return self._subject.on(self.noise.view(self._shape).unbind())
 
-    def gradients(self, step: int) -> list[Tensor]:
+    def gradients(self, step: int) -> tuple[Tensor, ...]:
+        """Views of one tensor: more operations between two steps would chill the caches."""
         kind, dtype = self._plan.gradient_at(step), self._subject.dtype
-        largest = torch.finfo(dtype).max
         if kind == "random":
-            scaled = (each * self._plan.gradient_scale for each in self._draws())
-            return [each.to(dtype) for each in scaled]
+            return (self.noise.view(self._shape) * self._plan.gradient_scale).to(dtype).unbind()
         # In float16, 1e6 would arrive as inf, which is a different test.
-        size = min(SHOCKS[kind].size or 0.0, largest)
+        size = min(SHOCKS[kind].size or 0.0, torch.finfo(dtype).max)
         edge = torch.full(self._shape, size, dtype=dtype, device=self._subject.device)
         if kind == "±1e3":
-            edge.view(-1)[1::2] *= -1
-        return [edge, *(edge.clone() for _ in range(self._plan.num_parameters - 1))]
-
-    def _draws(self) -> list[Tensor]:
-        return [self.noise.view(self._shape) for _ in range(self._plan.num_parameters)]
+            edge.view(len(edge), -1)[:, 1::2] *= -1
+        return edge.unbind()
 
 
 class Guard:
@@ -103,7 +99,7 @@ class TimedRun:
         except Crashed as crashed:
             self._mishaps.append(Mishap(step, crashed.crash))
             return math.nan
-        if not all_finite(driver.parameters):
+        if not _are_finite(driver.parameters):
             self._mishaps.append(Mishap(step))
             self._driver = None  # or every later step would fail, whatever its gradient
         return 1000 * seconds
@@ -162,10 +158,16 @@ class WeighedRun:
 def weighed_step(ledger: Ledger, driver: Driver, weather: Weather, step: int) -> None:
     for p in driver.parameters:
         p.grad = None
-    gradients = weather.gradients(step)
+    gradients = [each.clone() for each in weather.gradients(step)]
     ledger.add(gradients)  # an optimizer may leak by keeping these very tensors
     with suppress(Crashed), ledger.watching():  # the timed run reports its errors
         descend(driver, gradients)
+
+
+def _are_finite(parameters: list[Tensor]) -> bool:
+    """A finite sum settles it in two operations."""
+    with torch.no_grad():
+        return math.isfinite(torch.stack(parameters).sum().item()) or all_finite(parameters)
 
 
 def _gradients(driver: Driver) -> list[Tensor]:

@@ -1,13 +1,16 @@
-"""Whether the harness times truly: python benchmarks/harness.py [steps|overhead|memory|targets]
+"""Whether the harness times truly: python benchmarks/harness.py [part ...]
 
-Each ratio is the median of paired turns in one process, on one thread.
+The parts are steps, overhead, memory, targets and executors. Each ratio is the median of paired
+turns in one process, on one thread.
 """
 
 import math
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -125,8 +128,23 @@ def targets():
     print(result.summary[columns].to_string(), f"\n{time.perf_counter() - start:.0f} s")
 
 
+def executors():
+    from distributed import Client
+
+    def curves(executor):
+        optimizers = {"SGD": torch.optim.SGD, "Adam": lambda p, lr: torch.optim.Adam(p, lr=lr)}
+        result = gradviz.benchmark(optimizers, lrs=[0.01, 0.1], steps=10, executor=executor)
+        return result.history.drop(columns=["seconds", "step_ms"])
+
+    serial = curves(None)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        print(f"a process pool gives the same {len(serial)} rows:", curves(pool).equals(serial))
+    with Client(n_workers=2, host="127.0.0.1", dashboard_address=None) as client:
+        print("two Dask workers give the same:", curves(client.get_executor()).equals(serial))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for part in (steps, overhead, memory, targets):
+    for part in (steps, overhead, memory, targets, executors):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

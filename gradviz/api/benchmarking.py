@@ -104,7 +104,6 @@ def benchmark(
             schedule.run_here(tick)
         else:
             schedule.run_on(executor, tick)
-        tick(1.0, "done")
     return so_far()
 
 

@@ -103,7 +103,7 @@ def _write(axes: Axes, marks: dict[str, list[tuple[float, float]]], size: float)
 
 @cache
 def _glyph(character: str) -> Path:
-    return TextPath((0, 0), character, size=1, prop=FontProperties(["DejaVu Sans"]))
+    return TextPath((0, 0), character, size=1, prop=FontProperties(family="DejaVu Sans"))
 
 
 def _glyphs(text: str) -> Path:

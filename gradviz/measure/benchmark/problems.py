@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import islice
 
 import torch
 from torch import nn
@@ -50,10 +51,10 @@ def layers_of(workload: Workload) -> tuple[tuple[Layer, ...], torch.device]:
     device = parameters[0].device
     with setting.isolated(device):
         setting.seed_all(_SEED, device)
-        batch = next(iter(workload.batches(_SEED)), None)
-        if batch is None:
+        first = list(islice(workload.batches(_SEED), 1))
+        if not first:
             raise ValueError(f"The batches(seed) of `{workload.name}` gave no batch. Yield some.")
-        loss = workload.loss(model, private.moved(batch, device))
+        loss = workload.loss(model, private.moved(first[0], device))
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     layers = []
     for p, gradient in zip(parameters, gradients, strict=True):

@@ -100,6 +100,7 @@ class Schedule:
                 self._current = _runner(job)
                 run, self._current = self._current.run(pace), None
                 jobs += contest.record(job, run)
+        pace.begin("done", 1.0, 1.0)
 
     def run_on(self, executor: Executor, tick: Tick) -> None:
         pending: dict[Future[Run], tuple[Contest, Job]] = {}
@@ -113,6 +114,7 @@ class Schedule:
                     contest, job = pending.pop(future)
                     for following in contest.record(job, _outcome(future, job)):
                         pending[_submit(executor, following)] = contest, following
+            tick(1.0, "done")
         finally:
             for future in pending:
                 future.cancel()

@@ -20,6 +20,7 @@ from gradviz.measure.optimizers.pace import Pace
 from gradviz.measure.restore import randomness_kept
 
 _EVALUATIONS = 30
+_LONGEST_GAP = 1000  # steps, for a run whose length is left to the time limit
 _BLOWN_UP = 1e3  # times the first loss
 
 
@@ -28,8 +29,8 @@ class Training(Runner):
         super().__init__(job)
         assert job.problem.recipe is not None
         self._workload, self._task = job.problem.recipe.workload, job.problem.task
-        usual = job.problem.recipe.every or math.inf
-        self._every = int(min(usual, max(1, self._task.steps // _EVALUATIONS)))
+        usual = job.problem.recipe.every or _LONGEST_GAP
+        self._every = min(usual, max(1, self._task.steps // _EVALUATIONS))
         self._losses: list[float] = []
         self._scores: list[tuple[int, float]] = []
         self._optimizer_seconds = 0.0

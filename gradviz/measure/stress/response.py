@@ -21,7 +21,8 @@ _LEAST_SHARE = 0.01  # so a frozen optimizer is at least 1,000 times slower than
 
 def fresh_response(subject: Subject) -> Tensor:
     twins = [subject.on([ramp(8, 8)]) for _ in range(2)]
-    return next(islice(_gaps(subject, twins, [0]), _FRESH_STEPS - 1, None))
+    counted = enumerate(_gaps(subject, twins, [0]), 1)
+    return next(gaps for step, gaps in counted if max(step, twins[0].evaluations) >= _FRESH_STEPS)
 
 
 def is_frozen(subject: Subject, twins: list[Driver], used: list[int], fresh: Tensor) -> bool:

@@ -17,8 +17,8 @@ import gradviz
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "cases"))
 
-from backwards import PAIRS  # noqa: E402
-from backwards_awkward import PASSING, UNDECIDED  # noqa: E402
+from backwards import PAIRS
+from backwards_awkward import PASSING, UNDECIDED
 
 CASES = [
     *(("wrong", name, partial(case, True)) for name, case in PAIRS.items()),

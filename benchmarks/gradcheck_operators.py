@@ -1,6 +1,6 @@
 """gradcheck on torch's own table of operators, as they are and with a planted 1% error.
 
-python benchmarks/gradcheck_operators.py float32 [--tool gradviz|fast|slow] [--samples 4] [name …]
+python benchmarks/gradcheck_operators.py float32 [--tool gradviz|fast|slow] [--samples 1] [name …]
 """
 
 import argparse
@@ -41,7 +41,7 @@ def problems(op, dtype, most):
     found = [problem(op, each) for each in op.sample_inputs("cpu", dtype, requires_grad=True)]
     found = [(fn, inputs) for fn, inputs in found if has_elements(fn, inputs)]
     count = min(most, len(found))
-    return [found[at * len(found) // count] for at in range(count)]
+    return [found[(2 * at + 1) * len(found) // (2 * count)] for at in range(count)]
 
 
 def problem(op, sample):
@@ -102,7 +102,7 @@ def main():
     parser.add_argument("dtype", choices=["float32", "float64", "complex64", "complex128"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--tool", choices=["gradviz", "fast", "slow"], default="gradviz")
-    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=1)
     parser.add_argument("--no-plant", action="store_true")
     parser.add_argument("--part", type=int, nargs=2, default=[1, 1], metavar=("THIS", "OF"))
     options = parser.parse_args()

@@ -163,8 +163,10 @@ class Remark:
 
 @dataclass(frozen=True)
 class Measured:
-    """Attributes:
-    against: What stood in for finite differences: `"reference"`, a device, or nothing.
+    """A whole check, or as much of one as has been done.
+
+    Attributes:
+        against: What stood in for finite differences: `"reference"`, a device, or nothing.
     """
 
     function: str

@@ -252,9 +252,9 @@ def verdict_line(measured: Measured) -> str:
     source = against.get(measured.against, f"those on {measured.against}")
     if verdict == "passed":
         return f"Passed: the gradients of `{measured.function}` agree with {source}."
-    share = f" ({len(names):,} of {len(inputs):,})" if len(inputs) > 3 else ""
+    which = words.listing(names) + (f" ({len(names):,} of {len(inputs):,})" * (len(inputs) > 3))
     if verdict == "failed":
-        return f"Failed: `{measured.function}` gives a wrong gradient for {words.listing(names)}{share}."
+        return f"Failed: `{measured.function}` gives a wrong gradient for {which}."
     if not measured.finished:
         return f"Inconclusive: the check of `{measured.function}` is not finished."
-    return f"Inconclusive: `{measured.function}` could not be judged for {words.listing(names)}{share}."
+    return f"Inconclusive: `{measured.function}` could not be judged for {which}."

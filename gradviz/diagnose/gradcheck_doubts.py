@@ -53,7 +53,8 @@ def _kink(check: InputCheck, names: str) -> Words:
     if not points:
         return (
             "kink",
-            f"fn has a kink or a tie at these values of {names}: the slope differs from one side to the other, so no one gradient is right.",
+            f"fn has a kink or a tie at these values of {names}: the slope differs from one side "
+            "to the other, so no one gradient is right.",
             fix,
         )
     point = points[0]

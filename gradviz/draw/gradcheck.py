@@ -19,7 +19,7 @@ _MOST_BARS = 6  # of inputs, beyond which one input's map says too little
 def plot(measured: Measured) -> Figure:
     figure = figures.NotebookFigure(figsize=(9, 3.1), facecolor="white")
     # Fixed places: a layout engine would take most of the time that a live panel has.
-    values, where, steps = (figure.add_axes((x, 0.17, 0.245, 0.7)) for x in (0.075, 0.405, 0.74))
+    values, where, steps = (figure.add_axes((x, 0.23, 0.24, 0.67)) for x in (0.07, 0.4, 0.745))
     telling = measured.telling
     _draw_values(values, measured)
     if len(measured.inputs) > _MOST_BARS:
@@ -65,9 +65,8 @@ def _draw_values(axes: Axes, measured: Measured) -> None:
     axes.set(xlim=(low - margin, high + margin), ylim=(low - margin, high + margin))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set(major_locator=MaxNLocator(4), major_formatter=FuncFormatter(_short))
-    rising = sum(p.numerical * p.analytical >= 0 for p in points) >= len(points) / 2
-    place = "upper left" if rising else "upper center"
-    axes.legend(loc=place, fontsize=8, frameon=False, handletextpad=0.1, borderaxespad=0.1)
+    # Below the panels, since it explains the map too, and wrong points can lie anywhere.
+    axes.figure.legend(loc="lower center", ncols=3, fontsize=9, frameon=False, borderaxespad=0)
 
 
 def _is_drawable(point: Point) -> bool:
@@ -110,10 +109,16 @@ def _draw_steps(axes: Axes, check: InputCheck | None, measured: Measured) -> Non
     axes.plot(
         steps, errors[0] + 2 * (steps - steps[0]), "--", color=theme.FAINT, linewidth=1, zorder=0
     )
+    falls = check.verdict == "passed"
+    label = ["if right: step²"]
     axes.legend(
-        axes.lines[1:], ["a right one: step²"], loc="lower right", fontsize=8, frameon=False
+        axes.lines[1:],
+        label,
+        loc="upper left" if falls else "lower left",
+        fontsize=8,
+        frameon=False,
     )
-    axes.set(xlabel="step", ylabel="|analytical − numerical|")
+    axes.set(xlabel="step", ylabel="error")
     _decades(axes.xaxis, steps.min(), steps.max())
     _decades(axes.yaxis, low - 0.15 * (high - low), high)
 

@@ -51,11 +51,13 @@ class Sizes:
 
 @dataclass
 class Bench:
-    """Attributes:
-    parts: By path, the weights of each output.
-    outputs: At the point, joined in that order.
-    noise: By slot, the rounding error of `gradients`.
-    precision: The dtype whose rounding limits the finite differences.
+    """A function at one point, with the gradient that is claimed for it there.
+
+    Attributes:
+        parts: By path, the weights of each output.
+        outputs: At the point, joined in that order.
+        noise: By slot, the rounding error of `gradients`.
+        precision: The dtype whose rounding limits the finite differences.
     """
 
     subject: Subject
@@ -96,6 +98,10 @@ class Bench:
         return vectors.peak(self.weighed)
 
     @cached_property
+    def largest_weight(self) -> float:
+        return vectors.peak(self.weights)
+
+    @cached_property
     def _ignored(self) -> NDArray[np.intp]:
         return np.flatnonzero(self.weights == 0)
 
@@ -106,7 +112,7 @@ class Bench:
             floor = self.rtol * usual if self.options.atol is None else self.options.atol
             # A gradient that cancels to zero gives no scale of its own.
             vanishes = spread <= 10 * noise
-            yardstick = max(spread, vectors.peak(self.weights) if vanishes else 0.0)
+            yardstick = max(spread, self.largest_weight if vanishes else 0.0)
             floor += 8 * noise + self.options.nondet_tol
             self._sizes[at] = Sizes(usual, floor, yardstick, vanishes)
         return self._sizes[at]

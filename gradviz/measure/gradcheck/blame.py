@@ -115,7 +115,7 @@ def _place(function: Any) -> Place | None:
 
 
 def _module_paths(subject: Subject) -> dict[int, str]:
-    """As in `named_modules()` of the model. Where fn calls several, their variables are prefixes."""
+    """As in `named_modules()` of the model. With several, their variables are prefixes."""
     if subject.call.module is not None:
         return Catalog({"": subject.call.module}).module_paths
     variables = caller_variables(nn.Module).values()

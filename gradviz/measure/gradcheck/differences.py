@@ -61,7 +61,7 @@ def _through_twin(trial: Trial, twin: Trial, which: Sequence[int], effort: Effor
     for at, wide in sweep(twin.bench, which, effort):
         ours, theirs = trial.gradients.of[at], twin.gradients.of[at]
         check = _with_gradient(wide, ours)
-        odd = stands_out(trial, at, theirs)
+        odd = stands_out(trial, at, theirs) & ~(np.abs(ours - theirs) <= _slack(trial, twin, at))
         if not odd.any():
             yield at, check
             continue
@@ -88,6 +88,14 @@ def _through_twin(trial: Trial, twin: Trial, which: Sequence[int], effort: Effor
         elif wide.status in ("agrees", "differs") and not near:
             check = replace(check, status="imprecise", cause="rounded", amount=share)
         yield at, check
+
+
+def _slack(trial: Trial, twin: Trial, at: int) -> Vector:
+    """The rounding that is left where large terms cancel to a small gradient, or to none."""
+    bench = trial.bench
+    terms = 30 * bench.largest_term + 1e4 * bench.largest_weight * twin.bench.sizes(at).vanishes
+    slot = trial.opening.subject.slots[at]
+    return bench.eps * terms / np.maximum(vectors.finite(np.abs(slot.values)), slot.usual)
 
 
 def _with_gradient(check: InputCheck, gradient: Vector) -> InputCheck:

@@ -19,9 +19,11 @@ from gradviz.measure.gradcheck.trial import Trial
 
 @dataclass
 class Examination:
-    """Attributes:
-    own_weights: Whether the weights are ours to vary, and not the caller's `grad_outputs`.
-    varied: Whether to try the backward pass under other conditions too.
+    """One function at one order.
+
+    Attributes:
+        own_weights: Whether the weights are ours to vary, and not the caller's `grad_outputs`.
+        varied: Whether to try the backward pass under other conditions too.
     """
 
     opening: Opening

@@ -1,7 +1,7 @@
 """Central differences at a run of steps, extrapolated to a step of zero with error bars."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -97,7 +97,7 @@ class Ladder:
             self._gaps[lower] = size_of(left), float(left.sum())
         for at in (lower - 1, lower):
             if self.top < at < self.bottom and (inner := self.rungs[at]):
-                self.rungs[at] = Rung(**vars(inner) | {"gap": np.zeros(0)})  # to free its memory
+                self.rungs[at] = replace(inner, gap=np.zeros(0))  # to free its memory
 
     def estimates(self) -> list[Estimate]:
         """From the largest step to the smallest."""

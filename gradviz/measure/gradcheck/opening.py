@@ -23,12 +23,14 @@ _OVERHEAD = 3000
 
 @dataclass(frozen=True)
 class Opening:
-    """Attributes:
-    outputs: The values of those that are checked, by path, and `weights` their `grad_outputs`.
-    precision: The coarsest dtype that the inputs pass through.
-    cost: Of one run, in elements computed.
-    has_parts: Whether it calls a module or a custom Function.
-    strays: The parameters that the function reaches other than through their module.
+    """What the first forward pass showed.
+
+    Attributes:
+        outputs: The values of those that are checked, by path, and `weights` their `grad_outputs`.
+        precision: The coarsest dtype that the inputs pass through.
+        cost: Of one run, in elements computed.
+        has_parts: Whether it calls a module or a custom Function.
+        strays: The parameters that the function reaches other than through their module.
     """
 
     subject: Subject

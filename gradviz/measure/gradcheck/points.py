@@ -109,8 +109,10 @@ class Survey:
 
 def _has_finite_slope(reading: Reading) -> bool:
     """Whether some finite gradient would have been right, as zero is for a norm at the origin."""
-    if not np.isfinite(reading.line.bench.outputs).all():
-        # The NaN may be that of an output with no value. It is not, if a finite one moves.
+    outputs = reading.line.bench.outputs
+    if np.isnan(outputs).any():
+        return False
+    if np.isinf(outputs).any():  # as with a mask: it counts only if a finite output moves
         return reading.status == "differs" and reading.estimate.terms > 0
     return reading.status in ("agrees", "differs") or (
         reading.status == "kink" and not _jumps(reading)

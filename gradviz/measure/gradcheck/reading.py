@@ -15,8 +15,10 @@ _SHARP = 1e-3
 
 @dataclass(frozen=True)
 class Reading:
-    """Attributes:
-    suspect: Whether the error, though allowed for so many elements, is too much for one.
+    """The verdict on one line.
+
+    Attributes:
+        suspect: Whether the error, though allowed for so many elements, is too much for one.
     """
 
     status: Status
@@ -111,6 +113,10 @@ def _settled(line: Line, estimate: Estimate) -> bool:
 def _differs(line: Line, estimate: Estimate) -> bool:
     # Steps longer than the function's features give slopes near zero that agree with each other.
     resolved = estimate.bar <= max(0.1 * estimate.terms, 1e3 * estimate.rounding)
+    if not estimate.terms and line.bench.eps < 1e-6:
+        # An output that stands still may be a difference of numbers near 1, which rounded alike.
+        unseen = 1e4 * line.bench.eps * line.bench.largest_weight * min(line.length, 1.0)
+        resolved &= abs(estimate.error) > unseen
     return resolved and abs(estimate.error) > tolerance(line, estimate) + _DIFFERING * estimate.bar
 
 
@@ -159,6 +165,13 @@ def _kink(line: Line, estimates: list[Estimate]) -> Estimate | None:
     return last if steady or jumps else None
 
 
+def _is_isolated(line: Line, estimates: list[Estimate]) -> bool:
+    """Whether the point alone stands apart, as a label does, with the same slope to either side."""
+    before, last = estimates[-2:]
+    right = (abs(each.error) <= tolerance(line, each) + each.rounding for each in estimates)
+    return last.gap > 2 * before.gap and all(right)
+
+
 def _judge(ladder: Ladder) -> Reading:
     line, estimates = ladder.line, ladder.estimates()
     if not estimates:
@@ -169,6 +182,8 @@ def _judge(ladder: Ladder) -> Reading:
     error, allowed, blur = abs(best.error), tolerance(line, best), _blur(line, best)
     suspect = error > _one_elements_share(line, best) + 1.5 * best.bar
     kink = _kink(line, estimates)
+    if kink and _is_isolated(line, estimates):
+        return Reading("agrees", estimates[0], ladder)
     if kink and (best.bar > blur or best.bar > kink.gap / 4):
         return Reading("kink", kink, ladder)
     agrees = best.bar <= blur and error <= allowed + max(_AGREEING * best.bar, blur)

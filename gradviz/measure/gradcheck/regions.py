@@ -28,7 +28,7 @@ def _candidates(slot: Slot, wrong: list[int], is_clean: Test) -> Iterator[tuple[
     shape = slot.shape
     grid = np.indices(shape, sparse=True)
 
-    def spread(mask: Mask) -> Mask:
+    def spread(mask: np.ndarray) -> np.ndarray:
         return np.broadcast_to(mask, shape).reshape(-1)
 
     if slot.tensor.is_complex():

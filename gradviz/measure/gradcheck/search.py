@@ -81,9 +81,9 @@ class Search:
         """A kink blurs every direction that crosses it, but the rest can still be shown wrong."""
         values, gradient = self.survey.slot.values, vectors.finite(self.bench.gradients[self.at])
         tied = directions.repeated_values(values) | (values == 0)
-        if tied.any() and (line := directions.line_in(self.bench, self.at, self.random, ~tied)):
-            if self._follow(line, False, ~tied) == "differs":
-                return True
+        line = directions.line_in(self.bench, self.at, self.random, ~tied) if tied.any() else None
+        if line and self._follow(line, False, ~tied) == "differs":
+            return True
         spots = [int(np.abs(gradient).argmax())]
         if not self.frugal:
             spots += [self.size - 1, *self._sample(tied, 2), *self._sample(~tied, 4)]
@@ -110,7 +110,7 @@ class Search:
         others = np.ones(self.size, dtype=bool)
         others[self.survey.wrong()] = False
         line = directions.line_in(self.bench, self.at, self.random, others)
-        return line and read(line, hurried=True)
+        return read(line, hurried=True) if line else None
 
     def _clean_in(self, mask: Mask) -> bool:
         line = directions.line_in(self.bench, self.at, self.random, mask)

@@ -31,10 +31,12 @@ class Run:
 
 @dataclass
 class Subject:
-    """Attributes:
-    modules: Those whose parameters and buffers are replaced by copies during a run.
-    seeds: By output. With them, what is run is the backward pass that they seed.
-    twins: By id, the slot that stands in for a parameter of a reference module.
+    """A call, with the state that it runs in.
+
+    Attributes:
+        modules: Those whose parameters and buffers are replaced by copies during a run.
+        seeds: By output. With them, what is run is the backward pass that they seed.
+        twins: By id, the slot that stands in for a parameter of a reference module.
     """
 
     call: Call

@@ -23,10 +23,12 @@ _FEW = 3
 
 @dataclass(frozen=True)
 class Effort:
-    """Attributes:
-    cost: Of one run.
-    brief: Whether only the verdict is wanted.
-    leads: By shape, positions where a larger function is known to be wrong.
+    """How much may be spent.
+
+    Attributes:
+        cost: Of one run.
+        brief: Whether only the verdict is wanted.
+        leads: By shape, positions where a larger function is known to be wrong.
     """
 
     cost: int
@@ -93,7 +95,7 @@ def _in_groups(bench: Bench, large: list[int]) -> Iterator[tuple[int, InputCheck
 
 
 def at_ties(bench: Bench, kinked: dict[int, InputCheck]) -> Iterator[tuple[int, InputCheck]]:
-    """However a tie's gradient is shared out, the shares must add up to the slope of all of them."""
+    """However a tie's gradient is shared out, the shares must add up to the whole slope."""
     for with_zeros in (False, True) if kinked else ():
         lines = [
             directions.tied_line(bench, list(kinked), generator(bench, 0, 0, turn), with_zeros)

@@ -1,7 +1,7 @@
 """Real optimizers under stress: python benchmarks/harness_optimizers.py dtype [name ...]
 
 Prints each one's warnings, and the cells in which it differs from an independent table. float32
-runs with the defaults, and the other types with a small endurance run.
+has the default endurance run, and the other types a small one.
 """
 
 import sys
@@ -37,8 +37,7 @@ if __name__ == "__main__":
     agreeing = total = 0
     for name in names or [*TABLE, *OTHERS]:
         start = time.perf_counter()
-        limit = 120 if name == "LBFGS" else 30
-        s = gradviz.stress(factory(name), dtype=dtype, max_seconds=limit, progress=False, **small)
+        s = gradviz.stress(factory(name), dtype=dtype, max_seconds=90, progress=False, **small)
         state = s.summary.state_mb.item() * 2**20 / 100_000
         weight = f", {state:.1f} bytes of state a weight" if not small else ""
         print(f"{name}: {time.perf_counter() - start:.0f} s{weight}", flush=True)

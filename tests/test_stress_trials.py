@@ -53,7 +53,7 @@ def test_the_quick_cells_agree_with_the_table(name, monkeypatch):
     cells = dict(zip(COLUMNS, TABLE[name][1], strict=True))
     for shock in ("control", "1e21") if name != "LBFGS" else ("control",):
         if cells[shock] != U:
-            result = shocked(subject, shock)
+            result = shocked(subject, shock, until=1000 if type(cells[shock]) is int else 30)
             assert agrees(cells[shock], result.outcome, result.steps), shock
 
 
@@ -146,7 +146,7 @@ def test_a_wrong_resume_is_told_from_its_twin(name, faulty):
 def test_a_leak_is_told_from_a_window_that_fills(name, holder, faulty, monkeypatch):
     # The first twin's window holds 500 steps, and takes two more doublings to show itself.
     monkeypatch.setattr(leaks, "_LEAST_STEPS", 200)
-    monkeypatch.setattr(leaks, "_MOST_STEPS", 300 if faulty else 1500)
+    monkeypatch.setattr(leaks, "_MOST_STEPS", 400 if faulty else 1500)
     hunt = leaks.LeakHunt(subject_of(CASES[name][1](faulty)), PLAN)
     hunt.run()
     assert warnings_of(growth=hunt.result) == ["leak"] * faulty

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
@@ -89,7 +89,7 @@ def benchmark(
         if training:
             ready = [problems.to_train(_recipe(each), steps, where) for each in chosen]
         else:
-            ready = _to_time(chosen, by_name, steps or _TIMED_STEPS, width, where)
+            ready = [_to_time(each, steps or _TIMED_STEPS, width, where) for each in chosen]
     tasks, place = tuple(problem.task for problem in ready), str(ready[0].device)
     plan = BenchmarkPlan(
         measure, tasks, tuple(by_name), seeds if training else 1, warmup, limit, width, place
@@ -100,6 +100,8 @@ def benchmark(
         return Benchmark(judge(plan, schedule.runs, schedule.finished))
 
     with suppress(KeyboardInterrupt), reporting(progress, so_far) as tick:
+        if not training:
+            weighing.check_room(ready, by_name, width, tick)
         if executor is None:
             schedule.run_here(tick)
         else:
@@ -142,21 +144,13 @@ def _recipe(workload: str | Workload) -> Recipe:
 
 
 def _to_time(
-    chosen: list[str | Workload],
-    optimizers: Mapping[str, Factory],
-    steps: int,
-    width: float,
-    device: torch.device | None,
-) -> list[Problem]:
-    shapes = {}
-    for each in chosen:
-        if isinstance(each, str):
-            shapes[each] = SHAPES[each], device or setting.checked_device(None)
-        else:
-            layers, own_device = problems.layers_of(each)
-            shapes[each.name] = layers, device or own_device
-    weighing.check_room(shapes, optimizers, width)
-    return [problems.to_time(name, s, steps, width, at) for name, (s, at) in shapes.items()]
+    workload: str | Workload, steps: int, width: float, device: torch.device | None
+) -> Problem:
+    if isinstance(workload, str):
+        name, layers, own_device = workload, SHAPES[workload], setting.checked_device(None)
+    else:
+        name, (layers, own_device) = workload.name, problems.layers_of(workload)
+    return problems.to_time(name, layers, steps, width, device or own_device)
 
 
 def _checked_rates(lrs: Any) -> tuple[float, ...] | None:

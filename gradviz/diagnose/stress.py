@@ -10,7 +10,7 @@ from gradviz.data.stress_crash import Crash
 from gradviz.diagnose.stress_wording import crash_finding, joined, merged
 
 _ORDER = ("error", "nonfinite", "frozen", "leak", "resume", "timeout", "unrecovered", "adapted")
-_SURE_STEPS = 200  # of growth; before that, a window may still be filling
+_SURE_STEPS = 400  # of growth; before that, a window may still be filling
 _HARMLESS_BYTES = 256  # a step: a log of a few numbers
 
 

@@ -35,9 +35,7 @@ def label(name: str, most: int = 22) -> str:
 
 def fixed_figure(height: float) -> Figure:
     """With no layout engine, the axes stay put as a live plot fills, and it draws twice as fast."""
-    figure = figures.new_figure(WIDTH, height)
-    figure.set_layout_engine("none")
-    return figure
+    return figures.NotebookFigure(figsize=(WIDTH, height), layout="none", facecolor="white")
 
 
 def place(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
@@ -67,8 +65,8 @@ def caption(axes: Axes, title: str, x: str = "", y: str = "") -> None:
 
 def logarithmic(axes: Axes, which: str, values: Sequence[float], margin: float = 1.3) -> None:
     """A log scale round these values, with at most five ticks and no mathematical text."""
-    shown = [value for value in values if 1e-100 < value < 1e100] or [1.0]
-    low, high = min(shown) / margin, max(shown) * margin
+    shown = [value for value in values if 1e-100 < value < 1e100]
+    low, high = min(shown, default=1) / margin, max(shown, default=1) * margin
     first, last = int(np.floor(np.log10(low))), int(np.ceil(np.log10(high)))
     for multiples in ((1, 1.5, 2, 3, 4, 5, 6, 8), (1, 2, 5), (1, 3), (1,)):
         ticks = [m * 10.0**e for e in range(first, last + 1) for m in multiples]
@@ -77,7 +75,7 @@ def logarithmic(axes: Axes, which: str, values: Sequence[float], margin: float =
             break
     axes.set(**{f"{which}scale": "log", f"{which}lim": (low, high)})
     axis = axes.xaxis if which == "x" else axes.yaxis
-    ticks = ticks[:: -(-len(ticks) // 5) or 1]
+    ticks = ticks[:: -(-len(ticks) // 5) or 1] if shown else []
     axis.set_ticks(ticks, [short(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
 

@@ -24,6 +24,7 @@ class Problem:
     device: torch.device
     recipe: Recipe | None = None
     layers: tuple[Layer, ...] = ()
+    full_layers: tuple[Layer, ...] = ()  # at a width of 1
 
 
 @dataclass(frozen=True)

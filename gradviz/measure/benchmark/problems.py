@@ -41,7 +41,7 @@ def to_time(
 ) -> Problem:
     scaled = tuple(each.scaled(width) for each in layers)
     task = Task(name, steps, sum(math.prod(each.shape) for each in scaled))
-    return Problem(task, device, layers=scaled)
+    return Problem(task, device, layers=scaled, full_layers=layers)
 
 
 def layers_of(workload: Workload) -> tuple[tuple[Layer, ...], torch.device]:

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor, nn
 
+from gradviz.data.ticks import Tick
 from gradviz.data.workload import Layer
-from gradviz.measure.optimizers import factories, room
+from gradviz.measure.benchmark.job import Problem
+from gradviz.measure.optimizers import factories, room, setting
 from gradviz.measure.optimizers.crashes import Crashed
 from gradviz.measure.optimizers.driver import Driver, Needs, find_needs
 from gradviz.measure.optimizers.factories import Factory
@@ -16,6 +20,7 @@ from gradviz.measure.optimizers.ledger import Ledger
 
 _SAMPLE_VALUES = 200_000
 _SAFETY = 1.1
+_MOST_COPIES = 256  # of the weights; what has room for so many needs no estimate
 _SPARE = 32 * 2**20  # for the noise, and for what the allocator keeps
 
 
@@ -47,27 +52,23 @@ def size_of(layers: Sequence[Layer]) -> int:
 
 
 def check_room(
-    shapes: Mapping[str, tuple[Sequence[Layer], torch.device]],
-    optimizers: Mapping[str, Factory],
-    width: float,
+    problems: Sequence[Problem], optimizers: Mapping[str, Factory], width: float, tick: Tick
 ) -> None:
     """Refuse what cannot fit, before any of it is allocated, and name a width at which all does."""
     refusals = []
-    for workload, (layers, device) in shapes.items():
-        free = room.free_bytes(device)
-        for name, factory in optimizers.items():
-            copies = _copies_needed(factory, layers, device)
-
-            def needed(
-                at: float, layers: Sequence[Layer] = layers, copies: float = copies
-            ) -> float:
-                return _SAFETY * copies * size_of([each.scaled(at) for each in layers]) + _SPARE
-
-            if needed(width) > free:
-                fitting = width
-                while fitting > 1e-3 and needed(fitting) > 0.9 * free:
-                    fitting = float(f"{0.93 * fitting:.2g}")
-                refusals.append((fitting, workload, name, needed(width), free))
+    for problem, (name, factory) in product(problems, optimizers.items()):
+        tick(0.0, "estimating memory")
+        free = room.free_bytes(problem.device)
+        if _MOST_COPIES * size_of(problem.layers) + _SPARE < free:
+            continue
+        with setting.isolated(problem.device):
+            copies = _copies_needed(factory, problem.full_layers, problem.device)
+        needed = partial(_bytes_needed, problem.full_layers, copies)
+        if needed(width) > free:
+            fitting = width
+            while fitting > 1e-3 and needed(fitting) > 0.9 * free:
+                fitting = float(f"{0.93 * fitting:.2g}")
+            refusals.append((fitting, problem.task.name, name, needed(width), free))
     if refusals:
         fitting, workload, name, size, free = min(refusals)
         way_out = f"Pass `width={fitting:g}`, which fits." if fitting > 1e-3 else "No `width` fits."
@@ -75,6 +76,10 @@ def check_room(
             f"`{name}` on `{workload}` would need about {room.in_words(size)} of memory, and "
             f"{room.in_words(free)} is free. {way_out}"
         )
+
+
+def _bytes_needed(layers: Sequence[Layer], copies: float, width: float) -> float:
+    return _SAFETY * copies * size_of([each.scaled(width) for each in layers]) + _SPARE
 
 
 def _copies_needed(factory: Factory, layers: Sequence[Layer], device: torch.device) -> float:

@@ -100,7 +100,17 @@ class Driver:
             if given is not p:
                 given.grad = None if p.grad is None else p.grad.reshape(given.shape)
             if self.needs.sparse and given.grad is not None and not given.grad.is_sparse:
-                given.grad = given.grad.to_sparse(min(1, given.dim()))
+                given.grad = _as_sparse(given.grad)
+
+
+def _as_sparse(gradient: Tensor) -> Tensor:
+    """By rows, as an embedding's. `to_sparse(1)` takes twenty times longer than the step."""
+    if gradient.dim() == 0:
+        return gradient.to_sparse()
+    rows = torch.arange(len(gradient), device=gradient.device)[None]
+    return torch.sparse_coo_tensor(
+        rows, gradient, gradient.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 def _as_matrix(parameter: Tensor, needs: Needs) -> Tensor:

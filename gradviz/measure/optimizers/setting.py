@@ -18,7 +18,10 @@ from gradviz.measure.optimizers.ledger import Ledger
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Ordinary training's conditions, whatever block the caller is in. Generators are put back."""
-    with restore.randomness_kept([device]), restore.plain_arithmetic([device]), torch.enable_grad():
+    devices = [device]
+    if torch.cuda.is_initialized():  # the user's code may draw there, whatever `device` is
+        devices.append(torch.device("cuda", torch.cuda.current_device()))
+    with restore.randomness_kept(devices), restore.plain_arithmetic([device]), torch.enable_grad():
         yield
 
 

@@ -17,7 +17,7 @@ from gradviz.measure.stress import response
 from gradviz.measure.stress.subject import Gradients, Subject, descend, ramp
 
 MOST_STEPS = 2000
-FIRST_LOOK = 30
+FIRST_LOOK = 50
 _WARM_STEPS = 10
 _BRISK = 200
 _SOLVED = 1e-5  # a loss that need not halve again; it starts at 35
@@ -52,10 +52,10 @@ class Trial:
             outcome = self._recover(driver, until)
             broken = sorted(holdings.nonfinite_state(driver.optimizer) - self._broken_before)
             settled = outcome != "unrecovered" or self._spent(driver) >= MOST_STEPS
-            suspect = broken or (settled and SHOCKS[self._shock].gentle)
-            if fresh and suspect and outcome != "nonfinite":
+            gentle = SHOCKS[self._shock].gentle
+            if fresh and (broken or gentle) and outcome != "nonfinite":
                 # Turning it round is the cheaper test, but uses it up.
-                spare = outcome == "recovered"
+                spare = settled and gentle
                 alive = spare and response.turns_round(self._subject, driver, self._used, fresh())
                 if not alive and self._is_frozen(fresh()):
                     outcome, settled = "frozen", True

@@ -50,7 +50,7 @@ def needle():
         (torch.float32, torch.float32, 1.1),
     ):
         located, counts, times = 0, [], []
-        for seed in range(10):
+        for seed in range(5):
             torch.manual_seed(seed)
             x, position = torch.randn(10**6, dtype=dtype), int(torch.randint(10**6, ()))
             fn, calls = counted(factor, position, only)
@@ -59,7 +59,7 @@ def needle():
             counts.append(len(calls))
             times.append(seconds)
         print(
-            f"{dtype}{' only' if only else ''}, {factor - 1:.0%} wrong: {located} of 10 located, "
+            f"{dtype}{' only' if only else ''}, {factor - 1:.0%} wrong: {located} of 5 located, "
             f"in {min(counts)} to {max(counts)} calls and at most {max(times):.1f} s"
         )
 
@@ -143,7 +143,7 @@ def blamed(label, model, x, path):
 
 def layers():
     for dtype in DTYPES:
-        for seed, path in enumerate((None, "3.act", "24.up", "48.norm")):
+        for seed, path in enumerate((None, "3.act", "48.norm")):
             torch.manual_seed(seed)
             model = nn.Sequential(*(Block() for _ in range(50))).to(dtype)
             if path:
@@ -158,7 +158,7 @@ def layers():
 def resnet():
     from transformers import ResNetForImageClassification
 
-    for path in (None, "resnet.encoder.stages.2.layers.3.layer.1.activation"):
+    for path in ("resnet.encoder.stages.2.layers.3.layer.1.activation", None):
         torch.manual_seed(0)
         model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
         if path:

@@ -31,13 +31,19 @@ class Blame:
         self._leads = {symptom.shape: [at for at in wrong if at is not None]}
         self._paths = _module_paths(self.whole)
         self._blamed: set[Any] = set()
+        self._with_parameters = False
 
     def culprits(self) -> Iterator[Culprit]:
         call = self.whole.call
         found = False
-        for culprit in () if call.function else self._within(self.whole, call.module):
-            found = True
-            yield culprit
+        # A layer that spoils its input's gradient is found without the cost of its parameters.
+        for with_parameters in () if call.function else (False, True):
+            self._with_parameters = with_parameters
+            for culprit in self._within(self.whole, call.module):
+                found = True
+                yield culprit
+            if found or not any(True for each in self.whole.modules for _ in each.parameters()):
+                break
         if not found and self.symptom.verdict == "failed" and (call.function or call.module):
             yield self._culprit(call, call.module, None)
 
@@ -71,6 +77,8 @@ class Blame:
         try:
             call = Call(part.target, part.args, part.kwargs)
             call.choose_slots(all_by_default=False)
+            if not self._with_parameters:
+                call.slots = [each for each in call.slots if not each.is_parameter] or call.slots
             modules = [] if call.module is None else list(call.module.modules())
             subject = Subject(call, self.whole.seed, self.whole.meter, modules)
             return open_up(subject) if call.slots else None

@@ -51,7 +51,9 @@ def _climb(line: Line, hurried: bool) -> Reading:
         glance = _plain(rung, size_of(rung.gap) / 2 + rung.rounding)
         if _settled(line, glance):
             return Reading("agrees", glance, ladder)
-        if hurried and _differs(line, glance) and glance.bar <= _SHARP * abs(glance.error):
+        # An element's slope is reported, so it needs more digits than a direction's.
+        plain = glance.bar <= (_SHARP if line.count == 1 else 0.02) * abs(glance.error)
+        if hurried and plain and _differs(line, glance):
             return Reading("differs", glance, ladder)
     for move, worthwhile in ((ladder.down, _try_smaller), (ladder.up, _try_larger)):
         while worthwhile(line, ladder.estimates()) and move():

@@ -166,9 +166,9 @@ def _error(line: Line, step: float) -> float:
 def cleared_together(
     bench: Bench, group: Sequence[int], random: np.random.Generator
 ) -> dict[int, InputCheck]:
-    """The inputs that two directions through all of `group` are enough to pass."""
+    """The inputs that directions through all of `group` are enough to pass."""
     surveys = {at: Survey(bench, at) for at in group}
-    for aligned in (False, True):
+    for aligned in (False, True) if bench.eps > 1e-10 else (False,):
         line = directions.joint_line(bench, group, random, aligned)
         if not line.count or not _is_clean(reading := read(line, hurried=True)):
             return {}
@@ -186,4 +186,7 @@ def cleared_together(
                 del surveys[at]
         if not surveys:
             break
-    return {at: survey.check(whole_curve=at == group[0] == 0) for at, survey in surveys.items()}
+    cheap = 0 in group and line.count < 10**6
+    return {
+        at: survey.check(whole_curve=cheap and at == group[0]) for at, survey in surveys.items()
+    }

@@ -49,7 +49,7 @@ def sweep(bench: Bench, which: Sequence[int], effort: Effort) -> Iterator[tuple[
     done: dict[int, InputCheck] = {}
     if many:
         meter.say(f"{len(large)} inputs together")
-        for at, check in _in_groups(bench, large):
+        for at, check in _in_groups(bench, large, effort.brief):
             done[at] = check
             yield at, check
     left = [at for at in which if at not in done]
@@ -84,9 +84,9 @@ def _small(bench: Bench, which: Sequence[int], effort: Effort) -> set[int]:
     return small
 
 
-def _in_groups(bench: Bench, large: list[int]) -> Iterator[tuple[int, InputCheck]]:
+def _in_groups(bench: Bench, large: list[int], brief: bool) -> Iterator[tuple[int, InputCheck]]:
     left = [at for at in large if np.isfinite(bench.gradients[at]).all()]
-    for size in (len(left), math.isqrt(len(left))):
+    for size in (len(left),) if brief else (len(left), math.isqrt(len(left))):
         groups = [left[start : start + size] for start in range(0, len(left), max(size, 1))]
         for group in groups if size > _FEW else []:
             cleared = cleared_together(bench, group, generator(bench, size, group[0]))

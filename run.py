@@ -17,8 +17,8 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TORCH = "torch==2.13.0"
 COMMANDS = {
-    "lab": ("lab", ["jupyterlab", "--LabApp.default_url=/lab/tree/notebooks/trace.ipynb"]),
-    "test": ("test", ["pytest"]),
+    "lab": ("lab", ["jupyterlab", "--LabApp.default_url=/lab/tree/notebooks/1-tour.ipynb"]),
+    "test": ("test", ["pytest", "--numprocesses=2"]),
     "setup": ("test,bench", None),
 }
 

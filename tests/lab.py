@@ -73,7 +73,7 @@ def serving(folder):
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *options.split()],
             cwd=root,
-            env=environment | {"JUPYTER_TOKEN": token},
+            env=environment | {"JUPYTER_TOKEN": token, "OMP_NUM_THREADS": "1"},
             stdout=log,
             stderr=log,
         )

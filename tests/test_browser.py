@@ -1,8 +1,8 @@
 """Real JupyterLab, under Chromium."""
 
-import shutil
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 from playwright.sync_api import expect
@@ -31,14 +31,25 @@ def hostile_trace():
     return gradviz.trace(loss, model)
 
 
-def test_the_notebook_runs_and_shows_its_pictures(lab, page):
-    shutil.copy(Path(__file__).parents[1] / "notebooks" / "trace.ipynb", lab.root)
-    lab.run(page, "trace.ipynb")
-    outputs = page.locator(".jp-OutputArea-output")
-    expect(outputs.get_by_text("The gradient vanishes for")).to_be_visible()
-    expect(outputs.get_by_text("at cell In[4], line 7")).to_be_visible()
-    assert is_drawn(page.locator(GRAPH).first)
-    expect(page.locator(".gradviz-explorer g.node").first).to_be_visible()
+NOTEBOOKS = {
+    "1-tour": ["vanishes for", "at cell In[3], line 4", "Gradients pile up", "1/2 of what"],
+    "2-deep-network": ["vanishes for", "plain\t10%\tvanishing", "%\tno fault"],
+    "3-nan-hunt": ["gradient norm nan", "at cell In[2], line 2"],
+    "4-transformer": ["No fault found", "transformer.h.7.attn"],
+    "5-run-goes-wrong": ["from step 40", "halted at step 317", "blank rows: [12]"],
+    "6-custom-function": ["1/1,797 of what", "`RMSNorm.backward`", "agree with the reference"],
+    "7-choosing-an-optimizer": ["on a zero gradient", "steps_to_target"],
+}
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebook_runs_and_shows_what_it_promises(name, lab, page):
+    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / f"{name}.ipynb", 4)
+    lab.write(f"{name}.ipynb", *(c.source for c in notebook.cells if c.cell_type == "code"))
+    lab.run(page, f"{name}.ipynb")
+    shown = "".join(page.locator(".jp-OutputArea-output").all_inner_texts())
+    assert [text for text in NOTEBOOKS[name] if text not in shown] == []
+    assert is_drawn(page.locator(".jp-OutputArea-output img:visible").first)
 
 
 def test_exploring(lab, page):

@@ -18,6 +18,7 @@ from gradviz.data.graph import Place
 _GRADVIZ = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_adopted: dict[str, str] = {}
 
 
 def is_gradviz(file: str) -> bool:
@@ -72,10 +73,22 @@ class Places:
 
 
 def _cite(file: str, line: int) -> str:
+    cell = cell_name(file)
+    return f"cell {cell}, line {line}" if cell else f"{Path(file).name}:{line}"
+
+
+def cell_name(file: str) -> str | None:
+    """Such as "In[3]", if this is the made-up file of a notebook's cell."""
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
     cell = shell.compile.format_code_name(file) if shell else None
-    return f"cell {cell[1]}, line {line}" if cell else f"{Path(file).name}:{line}"
+    return cell[1] if cell else _adopted.get(file)
+
+
+def adopt_cell(file: str, name: str, lines: list[str]) -> None:
+    """Know a cell of the kernel that this process works for."""
+    _adopted[file] = name
+    linecache.cache[file] = sum(map(len, lines)), None, lines, file
 
 
 def local_variables(frame: FrameType) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class BenchmarkPanel(JobPanel):
     def __init__(self, optimizers: Any, workloads: Any, options: dict[str, Any]) -> None:
         chosen = chosen_workloads("resnet" if workloads is None else workloads)
         self._own = {w.name: (w, variable_name(w)) for w in chosen if isinstance(w, Workload)}
-        self._order = [getattr(each, "name", each) for each in chosen]
+        self._order = [each if isinstance(each, str) else each.name for each in chosen]
         groups = {
             domain: [n for n in names if n not in self._own] for domain, names in DOMAINS.items()
         }

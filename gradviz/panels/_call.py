@@ -25,8 +25,9 @@ class Call:
         """Source text for `value`: itself if it is plain, or else a name for it."""
         if _is_literal(value) or isinstance(value, torch.dtype):
             return repr(value)
-        if inspect.isclass(value) and getattr(torch.optim, value.__name__, None) is value:
-            return f"torch.optim.{value.__name__}"
+        own_name = getattr(value, "__name__", "")
+        if getattr(torch.optim, own_name, None) is value:
+            return f"torch.optim.{own_name}"
         name = name if name.isidentifier() and not keyword.iskeyword(name) else "yours"
         while self.names.get(name, value) is not value or name in ("torch", "gradviz", "copy"):
             name += "_"

@@ -76,7 +76,7 @@ class JobPanel(Keepsake):
         ]
         super().__init__(rows)
         self.add_class("gradviz-panel")
-        self._run.on_click(lambda _: self._problems() or self.start())
+        self._run.on_click(lambda _: None if self._problems() else self.start())
         self._stop.on_click(lambda _: self._ask_to_stop())
         self._save.on_click(lambda _: self._write())
         for field in fields.values():

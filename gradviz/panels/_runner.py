@@ -15,11 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import cloudpickle
 import psutil
 import torch
 
-from gradviz.measure import source
+from gradviz.measure import shipping, source
 
 _GRACE = 1.5  # seconds in which a stopped job may still hand over what it has
 _MOST_IDLE = 2
@@ -31,11 +30,11 @@ _pool = threading.Lock()
 @dataclass(frozen=True)
 class State:
     phase: Literal["starting", "running", "finished", "stopped", "failed"] = "starting"
+    seconds: float = 0.0
     fraction: float = 0.0
     doing: str = ""
     result: Any = None
     error: str = ""
-    seconds: float = 0.0
 
     @property
     def is_over(self) -> bool:
@@ -110,7 +109,7 @@ class Job:
         self._deadline: float | None = None
         self._over = threading.Event()
         try:
-            order = _surroundings(), cloudpickle.dumps(call)
+            order = _surroundings(), shipping.dumps(call)
         except Exception as error:
             self._finish(phase="failed", error=_unsendable(error))
             return
@@ -139,7 +138,7 @@ class Job:
             if kind == "progress":
                 if self.state.phase == "starting":
                     self._began = time.monotonic()
-                self.state = State("running", *content, seconds=time.monotonic() - self._began)
+                self.state = State("running", time.monotonic() - self._began, *content)
             elif kind != "quiet":
                 break
             if self._deadline is not None and told and time.monotonic() > self._deadline:

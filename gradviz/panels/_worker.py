@@ -84,11 +84,13 @@ class Worker:
 
 def _explained(error: BaseException) -> str:
     """The error, then the frames of the user's code that led to it."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frames = traceback.extract_tb(error.__traceback__)
-    users = [f for f in frames if not f.filename.startswith((package, "<string>"))]
     headline = "".join(traceback.format_exception_only(error))
-    return headline + "".join(traceback.format_list(users[-6:]))
+    if (source := sys.modules.get("gradviz.measure.source")) is None:
+        return headline
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [f for f in frames if source._is_users(f.filename) and f.line]
+    places = (f"{source._cite(f.filename, f.lineno)}: {f.line}" for f in users[-6:])
+    return headline + "\n".join(places)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from gradviz.diagnose.watch.series import LASTING, Series, finding, subject, tra
 
 _FALL = 1e-3
 _STARVED = 1e-5
+_DEEP = 5
 _TRACE = "Run `gradviz.trace(loss)` on one batch to find the operation."
 
 
@@ -30,7 +31,9 @@ def starved(series: Series) -> Iterator[Finding]:
     fallen = now < _FALL * np.median(shares[: LASTING // 2], axis=0)
     # Side branches and gates fade in healthy models too. The way back to the input must not.
     first = int(live.argmax())
-    if not weak[first] or not (fallen[0] or recent[first] < _STARVED * strongest):
+    if not weak[first]:
+        return
+    if not (fallen[0] or recent[first] < _STARVED * strongest or _fades_with_depth(series, live)):
         return
     start = len(series) - int(trailing(shares[:, 0] < 0.1 * best[0])) if fallen[0] else 0
     names = series.names(~series.strays & (recent > 0) & (recent < 10 * _FALL * strongest))
@@ -42,6 +45,17 @@ def starved(series: Series) -> Iterator[Finding]:
     )
     fix = f"Look for saturated activations or too small an initial scale between them. {_TRACE}"
     yield finding("vanishing", message, fix, names, step)
+
+
+def _fades_with_depth(series: Series, live: np.ndarray) -> bool:
+    """Layer by layer, and with no optimizer making up for it, as Adam would."""
+    if live.sum() < _DEEP or not series.driver.name or not len(series.samples):
+        return False
+    with np.errstate(all="ignore"):
+        latest = series.samples[-3:, live]
+        ratios = np.median(latest["update"] / latest["weight"], axis=0)
+        steady = np.corrcoef(np.log(series.recent[live]), np.arange(live.sum()))[0, 1] > 0.9
+    return bool(steady and ratios[0] < 10 * _FALL * ratios.max())
 
 
 def collapsed(series: Series, others: list[Series]) -> Iterator[Finding]:

@@ -3,11 +3,13 @@
 python benchmarks/gradcheck_scale.py [needle] [right] [torch] [layers] [resnet]
 """
 
+import re
 import resource
 import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -74,11 +76,16 @@ def right():
         subprocess.run([sys.executable, __file__, "memory", str(size)], check=True)
 
 
+def peak_kib():
+    """On Linux. getrusage would count the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def memory(size):
-    gradviz.gradcheck(torch.sin, torch.randn(3))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    timed(torch.sin, torch.randn(3))
+    before = peak_kib()
     assert timed(torch.sin, torch.randn(size))[0]
-    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
+    grown = (peak_kib() - before) * 1024
     print(f"{size:,} elements: {grown / 2**20:.0f} MiB more at the peak, {grown / size:.0f} B each")
 
 

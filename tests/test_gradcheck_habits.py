@@ -51,6 +51,19 @@ def test_the_callers_state_is_as_it_was_even_after_an_interrupt(wrapped, stop_at
     pending.backward()  # nothing that it saved was written to
 
 
+def test_a_cache_that_was_filled_from_copies_is_not_left_behind():
+    class Cached(nn.Module):
+        table, length = None, 0
+
+        def forward(self, x):
+            if self.length != len(x):
+                self.table, self.length = torch.arange(len(x), dtype=x.dtype), len(x)
+            return x * self.table
+
+    model = Cached()
+    assert gradviz.gradcheck(model, X) and (model.table, model.length) == (None, 0)
+
+
 def test_a_module_that_writes_to_its_weights_writes_to_copies():
     model = nn.Embedding(3, 4, max_norm=0.1)
     before = model.weight.clone()

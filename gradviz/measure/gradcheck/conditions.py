@@ -51,8 +51,6 @@ def under_conditions(
             if check.verdict == "failed" and at in left:
                 left.remove(at)
                 yield at, replace(check, condition=variant.condition, detail=variant.detail)
-    if own_weights and 1 < len(trial.opening.weights) <= _MOST_ALONE:
-        yield from _by_output(trial, left, effort)
 
 
 def _variants(trial: Trial, own_weights: bool) -> Iterator[Variant]:
@@ -104,8 +102,10 @@ def _strided(seed: Tensor) -> Tensor:
     return memory[..., 0].permute(tuple(range(seed.dim()))[::-1]).copy_(seed)
 
 
-def _by_output(trial: Trial, which: list[int], effort: Effort) -> Iterator[tuple[int, InputCheck]]:
+def by_output(trial: Trial, which: list[int], effort: Effort) -> Iterator[tuple[int, InputCheck]]:
     """An output with a small share of the gradient could be all wrong, and lost in the sum."""
+    if not 1 < len(trial.opening.weights) <= _MOST_ALONE:
+        return
     judge, subject = trial.twin or trial, trial.opening.subject
     for path, weight in trial.opening.weights.items():
         subject.meter.pulse()

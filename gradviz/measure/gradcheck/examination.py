@@ -8,7 +8,7 @@ import numpy as np
 from gradviz.data.gradcheck import InputCheck, Remark, Status
 from gradviz.measure.gradcheck import backward, vectors
 from gradviz.measure.gradcheck.bench import Options
-from gradviz.measure.gradcheck.conditions import under_conditions
+from gradviz.measure.gradcheck.conditions import by_output, under_conditions
 from gradviz.measure.gradcheck.differences import Checks, against_differences
 from gradviz.measure.gradcheck.opening import Opening, describe
 from gradviz.measure.gradcheck.reference import Comparison
@@ -83,6 +83,8 @@ class Examination:
         if self.varied and not failed:
             meter.say("the backward pass under other conditions")
             yield from under_conditions(trial, which, self.effort, self.own_weights, self.remarks)
+            if self.own_weights and self.reference is None:
+                yield from by_output(trial, list(which), self.effort)
 
     def _qualified(
         self, trial: Trial, at: int, check: InputCheck, repeats: backward.Repeats

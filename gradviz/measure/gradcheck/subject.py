@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from gradviz.measure import internals, restore
-from gradviz.measure.gradcheck import private, vectors
+from gradviz.measure.gradcheck import vectors
 from gradviz.measure.gradcheck.call import Call, tensors_in
 from gradviz.measure.gradcheck.meter import Meter
 from gradviz.measure.gradcheck.promotion import Promotion
 from gradviz.measure.gradcheck.slots import Form, Slot, laid_out_like
+from gradviz.measure.gradcheck.swap import Swap
 from gradviz.measure.gradcheck.vectors import Vector
 
 
@@ -101,40 +102,29 @@ class Subject:
     def _leaf(self, slot: Slot, values: Vector | None) -> Tensor:
         if not slot.is_parameter:
             return slot.build(values, self.form)
-        return _parameter(slot.tensor, self._held(slot.tensor, slot, values))
+        if values is None:
+            return self._held(slot.tensor)
+        return _parameter(slot.tensor, slot.build(values, self.form))
 
-    def _held(self, tensor: Tensor, slot: Slot | None = None, values: Any = None) -> Tensor:
-        """A parameter's copy, which is kept from run to run unless the function writes to it."""
-        if slot is not None and values is not None:
-            return slot.build(values, self.form)
-        copy, version = self._copies.get(id(tensor), (None, 0))
+    def _held(self, parameter: Tensor) -> Tensor:
+        """A copy, whose memory is kept from run to run unless the function writes to it."""
+        copy, version = self._copies.get(id(parameter), (None, 0))
         if copy is None or internals.version(copy) != version:
-            copy = self.form.copy(tensor)
-            self._copies[id(tensor)] = copy, internals.version(copy)
-        return copy
+            copy = self.form.copy(parameter)
+            self._copies[id(parameter)] = copy, internals.version(copy)
+        return _parameter(parameter, copy)
 
     def _replace_state(self, standing: dict[int, Tensor], stack: ExitStack) -> None:
-        originals: list[tuple[Any, str, Tensor]] = []
-
-        @stack.callback
-        def put_back() -> None:
-            for registry, name, tensor in originals:
-                registry[name] = tensor
+        def stand_in(tensor: Tensor, is_buffer: bool) -> Tensor:
+            if id(tensor) not in standing:
+                copy = self.form.copy(tensor) if is_buffer else self._held(tensor)
+                standing[id(tensor)] = copy
+            return standing[id(tensor)]
 
         for module in self.modules:
-            parameters, buffers = private.registries(module)
-            for registry in (parameters, buffers):
-                for name, tensor in list(registry.items()):
-                    if tensor is None:
-                        continue
-                    if id(tensor) not in standing:
-                        standing[id(tensor)] = (
-                            self.form.copy(tensor)
-                            if registry is buffers
-                            else _parameter(tensor, self._held(tensor))
-                        )
-                    originals.append((registry, name, tensor))
-                    registry[name] = standing[id(tensor)]
+            swap = Swap(module)
+            stack.callback(swap.undo)
+            swap.apply(stand_in)
 
     def _arguments(self, standing: dict[int, Tensor]) -> list[tuple[str, Any]]:
         copies: dict[int, Tensor] = {}

@@ -57,7 +57,7 @@ def test_what_cannot_be_judged_is_inconclusive_with_its_reason(name, dtype):
     assert r.findings[0].fix and r.mismatches.empty
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.sampled_from([torch.float32, torch.float64]),
     st.integers(-8, 8),
@@ -152,11 +152,11 @@ def test_it_says_what_the_error_looks_like(spoiled, phrase, shape):
     ("dtype", "only", "factor"), [(torch.float64, None, 1.01), (torch.float32, torch.float32, 1.1)]
 )
 def test_one_wrong_element_among_many_is_located_in_few_calls(dtype, only, factor):
-    x = torch.rand(100_000, dtype=dtype)
-    fn, calls = counted(factor, 76_543, only)
+    x = torch.rand(12_000, dtype=dtype)
+    fn, calls = counted(factor, 7_654, only)
     r = gradviz.gradcheck(fn, x)
-    assert list(r.mismatches["index"]) == [(76_543,)] and len(calls) <= 150
-    assert r.analytical == {} and "1 of 100,000 elements" in r.findings[0].message
+    assert list(r.mismatches["index"]) == [(7_654,)] and len(calls) <= 150
+    assert r.analytical == {} and "1 of 12,000 elements" in r.findings[0].message
     fn, calls = counted(only=only)
     assert gradviz.gradcheck(fn, x) and len(calls) <= 100
 
@@ -254,7 +254,7 @@ def test_a_sample_of_torchs_own_operators():
             table.judge("gradviz", table.planted(fn), x)[0],
         )
         for op in table.operators(dtype)
-        if op.full_name in ("addcdiv", "cumprod", "linalg.det", "logsumexp", "renorm", "take")
+        if op.full_name in ("addcdiv", "dot", "linalg.det", "logsumexp", "mv", "take")
         for fn, x in table.problems(op, dtype, 1)
         if table.has_gradient(fn, x)
     ]

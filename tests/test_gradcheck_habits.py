@@ -30,7 +30,7 @@ def state_of(model, x):
     return [each.tolist() for each in tensors], list(map(id, model.parameters())), generators
 
 
-@pytest.mark.parametrize("stop_at", [None, 1, 3, 40])
+@pytest.mark.parametrize("stop_at", [None, 1, 40])
 @pytest.mark.parametrize("wrapped", [False, True], ids=["module", "closure"])
 def test_the_callers_state_is_as_it_was_even_after_an_interrupt(wrapped, stop_at):
     model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Dropout())

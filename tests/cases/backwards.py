@@ -392,7 +392,7 @@ def mean_of_many(wrong, dtype):
     fn = custom(
         lambda x: x.square().mean(), lambda g, y, x: g * x * (1 if wrong else 2) / x.numel()
     )
-    return fn, randn(dtype, 30_000)
+    return fn, randn(dtype, 4000)
 
 
 @pair

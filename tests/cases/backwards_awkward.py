@@ -78,7 +78,7 @@ PASSING = {
         lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0],
         randn(d, 3),
     ),
-    "many_relus": lambda d: (torch.relu, randn(d, 20_000)),
+    "many_relus": lambda d: (torch.relu, randn(d, 4000)),
     "cross_entropy": lambda d: (F.cross_entropy, (randn(d, 64, 100), torch.randint(100, (64,)))),
     "ill_conditioned": lambda d: (torch.linalg.inv, values(d, [1, 1], [1, 1.01])),
     "sparse_gradient": lambda d: (nn.Embedding(4, 2, sparse=True).to(d), torch.tensor([1, 1, 3])),

@@ -102,6 +102,10 @@ class Bench:
         return vectors.peak(self.weights)
 
     @cached_property
+    def _largest_spread(self) -> float:
+        return max(vectors.rms(vectors.finite(each)) for each in self.gradients)
+
+    @cached_property
     def _ignored(self) -> NDArray[np.intp]:
         return np.flatnonzero(self.weights == 0)
 
@@ -111,7 +115,7 @@ class Bench:
             usual, spread = vectors.typical(gradient), vectors.rms(gradient)
             floor = self.rtol * usual if self.options.atol is None else self.options.atol
             # A gradient that cancels to zero gives no scale of its own.
-            vanishes = spread <= 10 * noise
+            vanishes = spread <= max(10 * noise, 1e-12 * self._largest_spread)
             yardstick = max(spread, self.largest_weight if vanishes else 0.0)
             floor += 8 * noise + self.options.nondet_tol
             self._sizes[at] = Sizes(usual, floor, yardstick, vanishes)

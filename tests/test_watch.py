@@ -231,6 +231,24 @@ def test_only_a_forgotten_zero_grad_is_not_zeroed(clear, lone):
     assert [f.kind for f in w.findings] == ["not_zeroed"] * (clear == "never")
 
 
+@pytest.mark.parametrize("cleared_in_time", [False, True])
+def test_a_generators_pass_must_not_stay_in_the_discriminator(cleared_in_time):
+    model = {"G": nn.Linear(2, 8), "D": net()}
+    for_g, for_d = (SGD(part.parameters(), 0.001) for part in model.values())
+    with gradviz.watch(model, [for_g, for_d]) as w:
+        for _ in range(25):
+            if cleared_in_time:
+                for_d.zero_grad()
+            loss_of(model["D"]).backward()
+            for_d.step()
+            for_d.zero_grad()
+            for_g.zero_grad()
+            model["D"](model["G"](torch.randn(4, 2))).mean().backward()
+            for_g.step()
+    expected = [] if cleared_in_time else [("not_zeroed", "D")]
+    assert [(f.kind, f.module) for f in w.findings] == expected
+
+
 def test_the_model_still_pickles_and_copies_and_tracing_is_no_step():
     model = net()
     optimizer = Adam(model.parameters())

@@ -16,23 +16,13 @@ from gradviz.data.traced import Traced
 from gradviz.diagnose.rules import Thresholds, checked_thresholds, diagnose
 from gradviz.draw import fit, layout
 from gradviz.draw.fit import Depth
-from gradviz.draw.report import Image
+from gradviz.draw.report import SYMPTOMS, Image
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
     from gradviz.api.explorer import Explorer
-
-_SYMPTOMS = {
-    "nonfinite": "The gradient is not finite",
-    "exploding": "The gradient explodes",
-    "vanishing": "The gradient vanishes",
-    "blocked": "The gradient is blocked",
-    "disconnected": "The loss is disconnected",
-    "dominated": "One loss term drowns another",
-    "conflict": "Two loss terms cancel",
-}
 
 
 class Trace(Result):
@@ -207,7 +197,7 @@ class Trace(Result):
             extent = f" {'from' if kind == 'disconnected' else 'for'} {len(hit):,} of {total}"
             others = sum(each.kind != kind for each in warnings)
             rest = f", with {words.count(others, 'other warning')}" if others else ""
-            return f"{_SYMPTOMS.get(kind, kind)}{extent if hit else ''}{rest}."
+            return f"{SYMPTOMS.get(kind, kind)}{extent if hit else ''}{rest}."
         if not self.complete:
             return "No fault found in what could be measured."
         reached = sum(parameter.gradient.flows for parameter in judged)

@@ -11,23 +11,13 @@ from gradviz.data import words
 from gradviz.data.finding import Finding, warnings_among
 from gradviz.data.watch.history import UNMEASURED, History, as_numbers
 from gradviz.data.watch.watched import Watched
+from gradviz.draw.report import SYMPTOMS
 
 if TYPE_CHECKING:
     from ipywidgets import Widget
     from matplotlib.figure import Figure
 
     from gradviz.api.vigil import Vigil
-
-_SYMPTOMS = {
-    "nonfinite": "The gradient is not finite",
-    "exploding": "The gradient explodes",
-    "vanishing": "The gradient vanishes",
-    "blocked": "The gradient is blocked",
-    "disconnected": "The loss is disconnected",
-    "spike": "A spike in the gradient does lasting harm",
-    "not_updated": "Weights are not updated",
-    "not_zeroed": "Gradients pile up",
-}
 
 
 class Watch(PlottedResult):
@@ -165,7 +155,7 @@ class Watch(PlottedResult):
             return f"No fault found in {seen}." if self._seen() else "No step seen yet."
         first = warnings[0]
         when = "at" if first.kind in ("nonfinite", "spike") else "from"
-        symptom = _SYMPTOMS.get(first.kind, first.kind)
+        symptom = SYMPTOMS.get(first.kind, first.kind)
         return f"{symptom} {when} step {first.step or 0:,} ({seen} seen)."
 
     def _tables(self) -> dict[str, pd.DataFrame]:

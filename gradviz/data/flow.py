@@ -69,7 +69,7 @@ class Flow:
     def _joins(self, edge: Edge) -> bool:
         """Whether the target mixes the parameter with data, or with anything else."""
         node = self.nodes[edge.target]
-        others = sum(each.position >= 0 for each in self.inputs[edge.target]) > 1
+        others = sum(each.in_autograd for each in self.inputs[edge.target]) > 1
         if others or not self.outputs[edge.target] or node.op in operations.LOOKUPS:
             return True
         if node.op in ("add", "sub", "mul", "div"):

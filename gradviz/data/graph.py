@@ -96,6 +96,11 @@ class Edge:
     cut: bool = False  # values pass, and the graph ends here
     label: str = ""  # if it is not its source's
 
+    @property
+    def in_autograd(self) -> bool:
+        """False for one that only the recording saw, such as the data's."""
+        return self.position >= 0
+
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
@@ -107,6 +112,12 @@ class Parameter:
     module: str = ""
     node: int | None = None  # None if frozen
     judged: bool = True  # False if frozen, or left out by `include` and `exclude`
+
+    @property
+    def at(self) -> int:
+        """The node of one that is not frozen."""
+        assert self.node is not None
+        return self.node
 
 
 @dataclass(frozen=True, slots=True)

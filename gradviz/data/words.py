@@ -42,6 +42,15 @@ def percent(share: float) -> str:
     return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
+def subject(names: Sequence[str]) -> str:
+    """Such as "`head.bias`" or "4 parameters (`a`, `b` and 2 more)"."""
+    return listing(names) if len(names) <= 2 else f"{len(names):,} parameters ({listing(names)})"
+
+
+def verb(names: Sequence[str], singular: str, plural: str) -> str:
+    return f"{subject(names)} {singular if len(names) == 1 else plural}"
+
+
 def listing(names: Sequence[str], most: int = 2) -> str:
     """
     >>> listing(["a", "b", "c", "d"])

@@ -60,13 +60,13 @@ def _find_blocks(inquiry: Inquiry) -> list[_Block]:
     starts = [p.node for p in inquiry.having(*_EMPTY) if p.node is not None]
     if not starts:
         return []
-    region = flow.downstream(starts, lambda edge: edge.position >= 0 and is_empty(edge.target))
+    region = flow.downstream(starts, lambda edge: edge.in_autograd and is_empty(edge.target))
     learning = [at for at, p in flow.parameter_at.items() if p.gradient.flows]
     fed = flow.downstream(learning, lambda edge: edge.gradient.flows)
     groups: dict[object, list[Edge]] = {}
     for at in sorted(region):
         for edge in flow.outputs[at]:
-            if edge.position < 0 or not nodes[edge.target].gradient.flows:
+            if not edge.in_autograd or not nodes[edge.target].gradient.flows:
                 continue
             if edge.gradient.flows:
                 groups.setdefault(("cancelled", at), []).append(edge)
@@ -78,7 +78,7 @@ def _find_blocks(inquiry: Inquiry) -> list[_Block]:
     blocks = []
     for edges in groups.values():
         behind = flow.upstream(
-            (edge.source for edge in edges), lambda e: e.position >= 0 and is_empty(e.source)
+            (edge.source for edge in edges), lambda e: e.in_autograd and is_empty(e.source)
         )
         starved = flow.judged_among(behind)
         blocks.append(_Block(edges, blockers.judge(inquiry, edges, starved, fed), starved))

@@ -52,7 +52,7 @@ def zeroed_by(inquiry: Inquiry, edge: Edge) -> Edge:
             if _is_dead(inquiry, at) and inquiry.flow.inputs[at]:
                 return inquiry.flow.inputs[at][0]
         passing = (at for at in near if inquiry.nodes[at].op in _KEEP_ZERO)
-        near = [e.source for at in passing for e in inquiry.flow.inputs[at] if e.position >= 0][:8]
+        near = [e.source for at in passing for e in inquiry.flow.inputs[at] if e.in_autograd][:8]
     return edge
 
 
@@ -95,7 +95,7 @@ def judge(inquiry: Inquiry, edges: list[Edge], starved: list[Parameter], fed: se
 
 
 def _only_shifts(inquiry: Inquiry, edges: list[Edge], starved: list[Parameter]) -> bool:
-    uses = [use for p in starved for use in inquiry.flow.uses[p.node or 0]]
+    uses = [use for p in starved for use in inquiry.flow.uses[p.at]]
     targets = {edge.target for edge in edges}
     return any(use.target in targets for use in uses) and all(
         operations.is_offset(inquiry.nodes[use.target].op, use.position) for use in uses
@@ -110,7 +110,7 @@ def _chance(inquiry: Inquiry, edge: Edge, starved: list[Parameter]) -> Verdict |
         return Verdict("looked up only padding", _THIS_BATCH, "note")
     if op in operations.CHOICES and any(other.gradient.flows for other in others):
         return Verdict("chose its other input every time", _THIS_BATCH, "note")
-    direct = all(use.target == edge.target for p in starved for use in flow.uses[p.node or 0])
+    direct = all(use.target == edge.target for p in starved for use in flow.uses[p.at])
     if op in operations.SELECTIONS and direct:
         return Verdict("selected none of it", _THIS_BATCH, "note")
     if op in operations.MATRIX_PRODUCTS and direct and _starts_attention(inquiry, edge.target):

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import reduce
+from typing import Literal
 
 from gradviz.data import operations, paths
 from gradviz.data.evidence import Step
 from gradviz.data.finding import Finding
-from gradviz.data.graph import Parameter
+from gradviz.data.graph import Parameter, Place
 from gradviz.diagnose.inquiry import RECORD, Inquiry, cite, cite_step, finding, subject, verb
 
 _ON_PURPOSE = "If that is meant, freeze them or pass `exclude=`."
@@ -37,43 +39,53 @@ _DISCRETE = (
 _SCATTERS = {"index_put", "index_add", "scatter_add", "scatter"}
 
 
+@dataclass(frozen=True)
+class _Cause:
+    """Equal for all that one line of code strands."""
+
+    kind: Literal["cut", "dead end", "skipped", "idle", "unused"]
+    op: str = ""
+    place: Place | None = None
+    step: int = field(default=0, compare=False)
+
+
 def disconnected(inquiry: Inquiry) -> Iterator[Finding]:
     flow = inquiry.flow
     stranded = [
         p
         for p in inquiry.having("missing")
-        if all(edge.position < 0 for edge in flow.outputs[p.node or 0])
+        if not any(edge.in_autograd for edge in flow.outputs[p.at])
     ]
     if not stranded:
         return
     first_cuts, last_uses = _follow_forward(inquiry)
     routed = _routed_families(inquiry)
-    groups: dict[object, tuple[int | None, list[Parameter]]] = {}
+    groups: dict[_Cause, list[Parameter]] = {}
     for parameter in stranded:
-        start = inquiry.step_of.get(parameter.node or 0)
-        key: object = "idle" if _family(parameter.module) in routed else "unused"
-        if _family(parameter.module) and _container(parameter.module) & inquiry.gambling:
-            key = "skipped"
-        index = None
+        start, family = inquiry.step_of.get(parameter.at), _family(parameter.module)
         if start in first_cuts:
-            index = first_cuts[start]
-            key = inquiry.steps[index].cut, inquiry.steps[index].cut_place
+            step = inquiry.steps[first_cuts[start]]
+            cause = _Cause("cut", step.cut, step.cut_place, first_cuts[start])
         elif start in last_uses:
-            index = last_uses[start]
-            key = "dead end", inquiry.steps[index].place
-        groups.setdefault(key, (index, []))[1].append(parameter)
-
-    for key, (index, parameters) in groups.items():
-        if key == "idle":
-            yield _idle(parameters)
-        elif key == "skipped":
-            yield _skipped(parameters)
-        elif index is None:
-            yield _unused(inquiry, parameters)
-        elif isinstance(key, tuple) and key[0] == "dead end":
-            yield _dead_end(inquiry.steps[index], parameters)
+            cause = _Cause("dead end", "", inquiry.steps[last_uses[start]].place, last_uses[start])
+        elif family and _container(parameter.module) & inquiry.gambling:
+            cause = _Cause("skipped")
         else:
-            yield _cut(inquiry, index, parameters)
+            cause = _Cause("idle" if family in routed else "unused")
+        groups.setdefault(cause, []).append(parameter)
+
+    for cause, parameters in groups.items():
+        match cause.kind:
+            case "cut":
+                yield _cut(inquiry, cause.step, parameters)
+            case "dead end":
+                yield _dead_end(inquiry.steps[cause.step], parameters)
+            case "skipped":
+                yield _skipped(parameters)
+            case "idle":
+                yield _idle(parameters)
+            case "unused":
+                yield _unused(inquiry, parameters)
 
 
 def _follow_forward(inquiry: Inquiry) -> tuple[dict[int, int], dict[int, int]]:

@@ -77,7 +77,7 @@ def _at_the_weights(inquiry: Inquiry, slopes: Slopes) -> Finding | None:
     gains = {
         reading: slopes.gain(use)
         for reading in slopes.readings
-        for use in inquiry.flow.uses[reading.parameter.node or 0]
+        for use in inquiry.flow.uses[reading.parameter.at]
         if use.target == reading.layer
         and inquiry.nodes[use.target].op in operations.MATRIX_PRODUCTS
     }

@@ -85,13 +85,11 @@ def cite_step(step: Step) -> str:
 
 
 def subject(parameters: list[Parameter]) -> str:
-    """Such as "`head.bias`" or "4 parameters (`a`, `b` and 2 more)"."""
-    names = words.listing([parameter.name for parameter in parameters])
-    return names if len(parameters) <= 2 else f"{len(parameters):,} parameters ({names})"
+    return words.subject([parameter.name for parameter in parameters])
 
 
 def verb(parameters: list[Parameter], singular: str, plural: str) -> str:
-    return f"{subject(parameters)} {singular if len(parameters) == 1 else plural}"
+    return words.verb([parameter.name for parameter in parameters], singular, plural)
 
 
 def same_code(node: Node) -> tuple[str, Place | None, str]:

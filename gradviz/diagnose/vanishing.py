@@ -54,7 +54,7 @@ def _in_half_precision(inquiry: Inquiry, slopes: Slopes) -> Iterator[Finding]:
         (e for at in flow.downstream(lost) for e in flow.outputs[at] if is_lost(e)), key=_end
     )
     node = nodes[edge.target]
-    parameters = flow.judged_among([*lost, *(p.node or 0 for p in inquiry.having("underflow"))])
+    parameters = flow.judged_among([*lost, *(p.at for p in inquiry.having("underflow"))])
     yield inquiry.blame(
         edge.target,
         "vanishing",
@@ -95,7 +95,7 @@ def _bends(inquiry: Inquiry, edge: Edge) -> bool:
     op = inquiry.nodes[edge.target].op
     by_constant = (
         op in ("mul", "div")
-        and sum(each.position >= 0 for each in inquiry.flow.inputs[edge.target]) == 1
+        and sum(each.in_autograd for each in inquiry.flow.inputs[edge.target]) == 1
     )
     return not (op in operations.PROPORTIONAL or op == "pow" or by_constant)
 
@@ -124,7 +124,7 @@ def _along_the_network(inquiry: Inquiry, slopes: Slopes) -> Iterator[Finding]:
 
 
 def _in_order(parameters: list[Parameter]) -> list[Parameter]:
-    return sorted(parameters, key=lambda parameter: parameter.node or 0)
+    return sorted(parameters, key=lambda parameter: parameter.at)
 
 
 def _twins(inquiry: Inquiry, slopes: Slopes, culprit: Edge) -> list[int]:
@@ -163,7 +163,7 @@ def _at_the_parameter(inquiry: Inquiry, slopes: Slopes) -> Iterator[Finding]:
     """The layer gets its gradient, and the last step into the weight loses it."""
     for reading in slopes.readings:
         parameter = reading.parameter
-        for edge in slopes.path(parameter.node or 0, reading.layer)[:8]:
+        for edge in slopes.path(parameter.at, reading.layer)[:8]:
             if slopes.gain(edge) >= STARVED:
                 continue
             if _is_saturated(inquiry, slopes, edge) and edge.target < reading.layer:

@@ -113,7 +113,7 @@ def input_of(outline: Outline, part: Part) -> int | None:
         source
         for at in outline.ops[part.start : part.stop]
         for source, edge in outline.feeds[at]
-        if edge.position >= 0
+        if edge.in_autograd
         and outline.nodes[source].type != "parameter"
         and (source < first or outline.nodes[source].type == "input")
     )

@@ -22,12 +22,13 @@ SAMPLE = np.dtype(
             "moved",  # the share of elements that changed, among those with a gradient
             "drifted",  # 1 if it has changed since the last sample, by whatever means
             "agreement",  # the cosine between its gradient and the last sample's
-            "carried",  # 1 if `.grad` was never cleared since the last step
+            "carried",  # 1 if `.grad` was never cleared since the last step, or `FOREIGN`
             "discarded",  # 1 if it had a gradient after the backward pass, and none at the step
         )
     ]
 )
 NOT_HELD = -1.0
+FOREIGN = 2.0  # `.grad` was cleared, but then filled by a pass for another optimizer
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from gradviz.data.finding import Finding
-from gradviz.data.words import number
-from gradviz.diagnose.watch.series import LASTING, Series, finding, subject, trailing
+from gradviz.data.words import number, subject
+from gradviz.diagnose.watch.series import LASTING, Series, finding, trailing
 
 _FALL = 1e-3
 _STARVED = 1e-5

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from gradviz.data.finding import Finding
-from gradviz.data.words import count, number
-from gradviz.diagnose.watch.series import LASTING, Series, finding, subject
+from gradviz.data.words import count, number, subject
+from gradviz.diagnose.watch.series import LASTING, Series, finding
 
 _EXPLODED = 30
 # A network that starts near zero also sees its gradient grow, but only up to ordinary sizes.

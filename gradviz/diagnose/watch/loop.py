@@ -6,8 +6,9 @@ import numpy as np
 
 from gradviz.data import words
 from gradviz.data.finding import Finding
-from gradviz.data.watch.run import NOT_HELD, Run
-from gradviz.diagnose.watch.series import LASTING, Series, finding, subject, trailing, verb
+from gradviz.data.watch.run import FOREIGN, NOT_HELD, Run
+from gradviz.data.words import subject, verb
+from gradviz.diagnose.watch.series import LASTING, Series, finding, trailing
 
 _ENOUGH = 2  # samples
 
@@ -78,7 +79,7 @@ def discarded(series: Series) -> Iterator[Finding]:
 
 def not_zeroed(series: Series) -> Iterator[Finding]:
     samples = series.samples
-    carried = (samples["carried"] == 1) & (samples["lr"] != NOT_HELD)
+    carried = (samples["carried"] >= 1) & (samples["lr"] != NOT_HELD)
     if series.driver.name:
         # An optimizer's step ends any accumulation, so even half of the steps are too many.
         since = np.maximum.accumulate(carried, axis=0)
@@ -94,4 +95,10 @@ def not_zeroed(series: Series) -> Iterator[Finding]:
         f"{series.by}, so each step applies the earlier ones again."
     )
     fix = "Call that optimizer's `zero_grad()` once for each `step()`, before `backward()`."
+    if not (samples["carried"][:, piling] == 1).any() and FOREIGN in samples["carried"]:
+        message = (
+            f"Since step {step:,} each step{series.by} also applies what another optimizer's "
+            f"backward pass left in the gradient of {subject(names)}."
+        )
+        fix = "Call that optimizer's `zero_grad()` just before its own `backward()`."
     yield finding("not_zeroed", message, fix, names, step)

@@ -9,7 +9,8 @@ from gradviz.data import words
 from gradviz.data.finding import Finding
 from gradviz.data.watch.history import APPLIED, CLEANED, HALTED, SKIPPED, is_nonfinite
 from gradviz.data.watch.run import Outbreak, Run
-from gradviz.diagnose.watch.series import finding, subject
+from gradviz.data.words import subject
+from gradviz.diagnose.watch.series import finding
 
 _COLLAPSED_SCALE = 2.0**-10
 _REPLAY = "Watch with `halt=True, replay=True` to stop in time and to get the operation and line."

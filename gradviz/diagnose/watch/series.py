@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 import numpy as np
 import pandas as pd
 
-from gradviz.data import paths, words
+from gradviz.data import paths
 from gradviz.data.finding import Finding
 from gradviz.data.watch.history import APPLIED, UNMEASURED, is_nonfinite, total
 from gradviz.data.watch.run import NOT_HELD, Run
@@ -100,15 +100,6 @@ def by_onset(chosen: np.ndarray, onsets: np.ndarray) -> Iterable[tuple[int, np.n
         together = left & (onsets <= first + LASTING)
         left &= ~together
         yield first, together
-
-
-def subject(names: tuple[str, ...]) -> str:
-    listed = words.listing(names)
-    return listed if len(names) <= 2 else f"{len(names):,} parameters ({listed})"
-
-
-def verb(names: tuple[str, ...], singular: str, plural: str) -> str:
-    return f"{subject(names)} {singular if len(names) == 1 else plural}"
 
 
 def finding(

@@ -6,15 +6,8 @@ import numpy as np
 
 from gradviz.data.finding import Finding
 from gradviz.data.watch.history import MISSING, UNREACHED
-from gradviz.diagnose.watch.series import (
-    LASTING,
-    Series,
-    by_onset,
-    finding,
-    subject,
-    trailing,
-    verb,
-)
+from gradviz.data.words import subject, verb
+from gradviz.diagnose.watch.series import LASTING, Series, by_onset, finding, trailing
 
 _RECORD = "Trace one batch under `gradviz.record()` to find the operation."
 

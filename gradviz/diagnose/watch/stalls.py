@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradviz.data.finding import Finding
-from gradviz.data.words import number, percent
-from gradviz.diagnose.watch.series import LASTING, Series, finding, smooth, subject, trailing, verb
+from gradviz.data.words import number, percent, subject, verb
+from gradviz.diagnose.watch.series import LASTING, Series, finding, smooth, trailing
 
 _HALF = ("float16", "bfloat16")
 _FEW_MOVE = 0.1

@@ -157,7 +157,8 @@ class Monitor:
         self._ledger.revision += 1
         self._recent_passes += 1
         rounds = self._scalers.rounds()
-        readings = [track.pass_ends(reached, rounds) for track in self._tracks]
+        alone = sum(not track.ids.isdisjoint(reached) for track in self._tracks) == 1
+        readings = [track.pass_ends(reached, rounds, alone) for track in self._tracks]
         if self.calls:
             self.calls.pass_ended(list(filter(None, readings)))
         if (track := self._tracks[0]).optimizer is None:
@@ -228,6 +229,8 @@ class Monitor:
         track.measured = not due or self._vigilant or track.lost > 0
         track.sampled = not due and (turn < _FIRST_SAMPLES or turn % SAMPLE_PERIOD == 0)
         track.reset()
+        for other in self._tracks:
+            other.overtake()
         if self.calls:
             self.calls.step_ended()
 

@@ -28,6 +28,7 @@ class Passes:
         self._reached: set[int] = set()
         self._awaited: set[int] = set()  # passes, since a reentrant checkpoint nests them
         self.deaf = False
+        weakref.finalize(self, _remove_all, self._handles)
 
     def follow(self, parameters: Iterable[Tensor]) -> None:
         wanted = {id(p): p for p in parameters if _can_have_gradient(p)}
@@ -42,7 +43,7 @@ class Passes:
 
     def remove(self) -> None:
         self.deaf = True
-        self.follow([])
+        _remove_all(self._handles)
         self._drop_relays()
 
     def _enter_now(self, parameter: Tensor | None) -> None:
@@ -80,6 +81,11 @@ def _accumulated(reference: "weakref.ref[Passes]", parameter: Tensor) -> None:
         if internals.backward_id() not in passes._awaited:
             passes._enter(parameter)
         passes._reached.add(id(parameter))
+
+
+def _remove_all(handles: dict[int, RemovableHandle]) -> None:
+    while handles:
+        handles.popitem()[1].remove()
 
 
 def _can_have_gradient(parameter: Tensor) -> bool:

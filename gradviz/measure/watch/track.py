@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradviz.data.watch.history import FROZEN, MISSING, UNREACHED
-from gradviz.data.watch.run import NOT_HELD, Driver
+from gradviz.data.watch.run import FOREIGN, NOT_HELD, Driver
 from gradviz.measure import internals
 from gradviz.measure.watch.meter import SMALL, Reading, read_norms, read_numbers, settle
 from gradviz.measure.watch.movement import Movement
@@ -53,23 +53,31 @@ class Track:
         self._reached: set[int] = set()
         self._leftovers: list[Reading] = []
         self._leftover: Reading | None = None
+        self._overtaken = False
+        self._foreign: Reading | None = None  # what another optimizer's pass had left
 
     def count(self, step: int, lost: bool) -> None:
         self.lost_since = self.lost_since if self.lost else step
         self.lost = self.lost + 1 if lost else 0
 
+    def overtake(self) -> None:
+        """Another optimizer has stepped, so the passes until now may have been for it alone."""
+        self._overtaken = bool(self._reached)
+
     def pass_begins(self, first: Tensor | None) -> None:
         """Look at what is left in `.grad`. For `first` that is too late: it has its new one."""
         cleared = any((earlier.values == MISSING).all() for earlier in self._leftovers)
         unseen = first is None or self._leftover is None
-        if self.sampled and self.driver.steps and unseen and not cleared:
+        if self.sampled and self.driver.steps and unseen and (self._overtaken or not cleared):
             self._leftover = read_norms([None if p is first else p.grad for p in self.tensors])
             self._leftover.values[[p is first for p in self.tensors]] = np.nan
 
-    def pass_ends(self, reached: set[int], rounds: list[Round]) -> Reading | None:
+    def pass_ends(self, reached: set[int], rounds: list[Round], alone: bool) -> Reading | None:
         leftover, self._leftover = self._leftover, None
         if self.ids.isdisjoint(reached):
             return None
+        if self._overtaken:
+            self._foreign, self._overtaken = leftover if alone else None, False
         self.driver.passes += 1
         self.rounds = rounds
         self._reached |= reached
@@ -98,7 +106,17 @@ class Track:
         fused = [getattr(optimizer, name, None) for name in ("grad_scale", "found_inf")]
         lrs = [group.get("lr") for group in optimizer.param_groups] if optimizer else []
         numbers = read_numbers([*fused, *lrs])
-        settle([latest, given, numbers, scaler.scale if scaler else None, *self._leftovers, *also])
+        settle(
+            [
+                latest,
+                given,
+                numbers,
+                scaler.scale if scaler else None,
+                self._foreign,
+                *self._leftovers,
+                *also,
+            ]
+        )
 
         still_scaled, overflowed, *rates = numbers.values
         scale = scaler.scale.values[0] if scaler else np.nan
@@ -136,11 +154,17 @@ class Track:
     def _carried(self) -> np.ndarray:
         if not self._leftovers:
             return np.full(len(self.tensors), np.nan)
-        least = np.fmin.reduce([leftover.values for leftover in self._leftovers])
-        known = least[~np.isnan(least)]
-        # The first to get its gradient is taken to be like most of the others.
-        likely = (known > 0).mean() > 0.5 if len(known) else np.nan
-        return np.where(np.isnan(least), likely, least > 0)
+        own = _was_there(np.fmin.reduce([leftover.values for leftover in self._leftovers]))
+        if self._foreign is None:
+            return own
+        return np.where((own != 1) & (_was_there(self._foreign.values) == 1), FOREIGN, own)
+
+
+def _was_there(leftover: np.ndarray) -> np.ndarray:
+    known = leftover[~np.isnan(leftover)]
+    # The first to get its gradient is taken to be like most of the others.
+    likely = (known > 0).mean() > 0.5 if len(known) else np.nan
+    return np.where(np.isnan(leftover), likely, leftover > 0)
 
 
 def _divided(norms: np.ndarray, scale: np.ndarray | float) -> np.ndarray:

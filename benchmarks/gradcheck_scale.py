@@ -98,12 +98,11 @@ def torchs(fn, x, fast):
 
 def torch_modes():
     resource.setrlimit(resource.RLIMIT_AS, (8 * 2**30, resource.RLIM_INFINITY))
-    for fast in (True, False):
-        for dtype in DTYPES:
-            for label, factor in (("right", 1.0), ("one element 1% wrong", 1.01)):
-                x = torch.randn(10**6, dtype=dtype)
-                verdict = torchs(counted(factor, 123_456)[0], x, fast)
-                print(f"torch, fast_mode={fast}, {dtype}, {label}: {verdict}")
+    for dtype in DTYPES:  # only the fast mode: the slow one's Jacobian has 1e12 entries
+        for label, factor in (("right", 1.0), ("one element 1% wrong", 1.01)):
+            x = torch.randn(10**6, dtype=dtype)
+            verdict = torchs(counted(factor, 123_456)[0], x, fast=True)
+            print(f"torch's fast mode, {dtype}, {label}: {verdict}")
     resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
 
 

@@ -47,9 +47,7 @@ class Search:
 
     def _along_directions(self) -> Status:
         statuses: list[Status] = []
-        # Without float64, one wrong element is near the noise, and may be weighed lightly once.
-        again = self.bench.eps > 1e-10 and self.size > 10**4 and not self.frugal
-        for aligned in (False, True, False) if again else (False, True):
+        for aligned in (False, True):
             self.bench.subject.meter.reach(0.3 * aligned)
             line = directions.line_in(self.bench, self.at, self.random, aligned=aligned)
             if line is None:

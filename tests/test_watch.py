@@ -359,6 +359,22 @@ def test_an_error_inside_is_reported_once_and_training_goes_on(monkeypatch, capl
     assert len(w.history) == 2 and "ZeroDivisionError" in w.findings[0].message
 
 
+def test_a_nan_added_by_hand_is_a_finding():
+    w = gradviz.watch()
+    for value in (1.0, math.nan):
+        w.add("image", torch.tensor(value))
+    assert [(f.kind, f.step, f.parameters) for f in w.findings] == [("nonfinite", 1, ("image",))]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_model_is_followed():
+    model = torch.jit.script(net())
+    optimizer = SGD(model.parameters())
+    with gradviz.watch(model, optimizer, replay=True) as w:
+        before, _ = train(model, optimizer, 2)
+    np.testing.assert_allclose(w.history, before, rtol=1e-6)
+
+
 def test_a_watcher_with_no_step_says_why():
     model = net()
     w = gradviz.watch(model, SGD(model.parameters()))

@@ -1,10 +1,10 @@
 """The verb `load`."""
 
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import gradviz
 from gradviz.data import store
 
 _CLASSES = {
@@ -25,5 +25,5 @@ def load(path: str | PathLike[str]) -> Any:
             f"{file.name} holds a result of the kind {kind!r}, which this gradviz does not know. "
             "Update gradviz from its repository."
         )
-    result = getattr(gradviz, _CLASSES[kind])
+    result = getattr(import_module(f"gradviz.api.{kind}_result"), _CLASSES[kind])
     return result(store.decode(file, content, result._schema))

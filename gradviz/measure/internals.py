@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -265,7 +265,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 def member_tables(module: nn.Module) -> list[dict[str, Any]]:
     """The live dicts of its parameters and its children, in which any replacement shows."""
-    return [module._parameters, module._modules]
+    return [table for table in (module._parameters, module._modules) if isinstance(table, dict)]
 
 
 def backward_id() -> int:
@@ -333,3 +333,20 @@ def has_compiler() -> bool:
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if has_compiler() else function
+
+
+def flatten(
+    tree: Any, with_paths: bool = True
+) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
+    """Each leaf with its path, such as `[0]['mask']`, and the function that puts leaves back."""
+    leaves, structure = _pytree.tree_flatten(tree)
+    paths = [f"[{at}]" for at in range(len(leaves))]
+    if with_paths:
+        with suppress(ValueError):  # a container that was registered without names for its children
+            paths = [_pytree.keystr(path) for path, _ in _pytree.tree_flatten_with_path(tree)[0]]
+    return list(zip(paths, leaves, strict=True)), lambda new: _pytree.tree_unflatten(new, structure)
+
+
+def registries(module: nn.Module) -> tuple[Any, Any]:
+    """The mappings that a module looks its own parameters and buffers up in."""
+    return module._parameters, module._buffers

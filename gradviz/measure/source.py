@@ -26,7 +26,7 @@ def is_gradviz(file: str) -> bool:
 
 
 @cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
     generated = "torchinductor" in file or file.startswith(("<frozen", "<eval_with_key"))
     return not (installed or generated or file.startswith((_GRADVIZ, _TORCH, _STANDARD)))
@@ -36,12 +36,12 @@ def users_modules() -> dict[str, float]:
     """When each of the user's own imported files was last changed."""
     modules = [m for m in list(sys.modules.values()) if type(m) is ModuleType]
     files = [file for m in modules if isinstance(file := vars(m).get("__file__"), str)]
-    return {f: os.path.getmtime(f) for f in files if _is_users(f) and os.path.isfile(f)}
+    return {f: os.path.getmtime(f) for f in files if is_users(f) and os.path.isfile(f)}
 
 
 def users_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
@@ -50,7 +50,7 @@ def function_called() -> str:
     """The library function that the user's line has called, if it is written in Python."""
     name = ""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         name, frame = frame.f_code.co_name, frame.f_back
     return name
 
@@ -68,11 +68,11 @@ class Places:
         key = file, line = frame.f_code.co_filename, frame.f_lineno
         if key not in self._known:
             text = linecache.getline(file, line, frame.f_globals).strip()
-            self._known[key] = Place(file, line, text, _cite(file, line))
+            self._known[key] = Place(file, line, text, cite(file, line))
         return self._known[key]
 
 
-def _cite(file: str, line: int) -> str:
+def cite(file: str, line: int) -> str:
     cell = cell_name(file)
     return f"cell {cell}, line {line}" if cell else f"{Path(file).name}:{line}"
 
@@ -112,7 +112,7 @@ def variable_name(value: object) -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if _is_users(file):
+        if is_users(file):
             return _find(value, local_variables(frame)) or name or _find(value, frame.f_globals)
         if not file.startswith((_GRADVIZ, _TORCH)):
             name = _find(value, local_variables(frame)) or name

@@ -88,8 +88,8 @@ def _explained(error: BaseException) -> str:
     if (source := sys.modules.get("gradviz.measure.source")) is None:
         return headline
     frames = traceback.extract_tb(error.__traceback__)
-    users = [f for f in frames if source._is_users(f.filename) and f.line]
-    places = (f"{source._cite(f.filename, f.lineno)}: {f.line}" for f in users[-6:])
+    users = [f for f in frames if source.is_users(f.filename) and f.line]
+    places = (f"{source.cite(f.filename, f.lineno)}: {f.line}" for f in users[-6:])
     return headline + "\n".join(places)
 
 

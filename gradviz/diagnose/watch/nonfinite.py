@@ -44,6 +44,7 @@ def nonfinite(run: Run) -> Iterator[Finding]:
     yield from told.values()
     if all(each.severity == "note" for each in told.values()):
         yield from _lost_steps(run)
+        yield from _among_added(run)
 
 
 def describe(outbreak: Outbreak) -> Finding:
@@ -102,6 +103,17 @@ def _what_happened(outbreak: Outbreak) -> str:
         return f"{lasted}, and cleaning it before each update only hides that"
     scale = words.number(outbreak.scale)
     return f"{lasted}, so the loss scaler skipped every step and its scale fell to {scale}"
+
+
+def _among_added(run: Run) -> Iterator[Finding]:
+    history = run.history
+    added = np.flatnonzero([column.dims is None for column in run.columns])
+    bad = is_nonfinite(history.norms[:, added]) & (history.steps["outcome"] != SKIPPED)[:, None]
+    if bad.any():
+        row = bad.any(1).argmax()
+        names, step = tuple(history.names[at] for at in added[bad[row]]), history.steps["step"][row]
+        message = f"At step {step:,} the gradient added as {words.listing(names)} is not finite."
+        yield finding("nonfinite", message, "Trace that step's loss.", names, step)
 
 
 def _lost_steps(run: Run) -> Iterator[Finding]:

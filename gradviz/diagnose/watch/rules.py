@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gradviz.data import words
 from gradviz.data.finding import Finding
+from gradviz.data.watch.history import FROZEN
 from gradviz.data.watch.run import Run
 from gradviz.diagnose.watch import decay, growth, loop, silence, stalls
 from gradviz.diagnose.watch.nonfinite import nonfinite
@@ -92,6 +93,9 @@ def _caveats(run: Run) -> Iterator[Finding]:
         yield finding("incomplete", message, "The training itself went on.", severity="note")
     elif not len(run.history.steps):
         yield finding("incomplete", *_why_no_step(run), severity="note")
+    elif (run.history.norms[-1] == FROZEN).all():
+        message = "Every watched parameter is frozen, so there is nothing to judge."
+        yield finding("incomplete", message, "Check `requires_grad`.", severity="note")
 
 
 def _why_no_step(run: Run) -> tuple[str, str]:

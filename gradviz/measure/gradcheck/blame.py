@@ -114,12 +114,12 @@ class Blame:
 
 def _place(function: Any) -> Place | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None or not source._is_users(code.co_filename):
+    if code is None or not source.is_users(code.co_filename):
         return None
     file, line = code.co_filename, code.co_firstlineno
     while linecache.getline(file, line).lstrip().startswith("@"):
         line += 1
-    return Place(file, line, linecache.getline(file, line).strip(), source._cite(file, line))
+    return Place(file, line, linecache.getline(file, line).strip(), source.cite(file, line))
 
 
 def _module_paths(subject: Subject) -> dict[int, str]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradviz.measure import internals
 from gradviz.measure.catalog import Catalog, unique_name
-from gradviz.measure.gradcheck import private, vectors
+from gradviz.measure.gradcheck import vectors
 from gradviz.measure.gradcheck.slots import Slot
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -29,7 +29,7 @@ class Call:
         self._keywords = list(kwargs)
         arguments = [*args, *kwargs.values()]
         names = [*_positional_names(fn, len(args)), *kwargs]
-        parts = [private.flatten(argument) for argument in arguments]
+        parts = [internals.flatten(argument) for argument in arguments]
         self._rebuilders = [(len(leaves), rebuild) for leaves, rebuild in parts]
         self.leaves = [
             (name + path, leaf)

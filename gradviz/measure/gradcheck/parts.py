@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradviz.measure.gradcheck import private
+from gradviz.measure import internals
 from gradviz.measure.gradcheck.subject import Subject
 
 # A profile function sees these calls begin, under any alias, with nothing patched.
@@ -67,7 +67,7 @@ def _watching(whole: nn.Module | None, parts: list[Part]) -> Iterator[None]:
 
 
 def _copied(arguments: Any) -> Any:
-    leaves, rebuild = private.flatten(arguments)
+    leaves, rebuild = internals.flatten(arguments)
     copies = {
         id(leaf): leaf.detach().clone().requires_grad_(leaf.requires_grad)
         for _, leaf in leaves

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradviz.measure.gradcheck import private
+from gradviz.measure import internals
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
@@ -18,7 +18,7 @@ class Promotion(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        leaves, rebuild = private.flatten((args, kwargs or {}), with_paths=False)
+        leaves, rebuild = internals.flatten((args, kwargs or {}), with_paths=False)
         values = [leaf for _, leaf in leaves]
         if not any(isinstance(each, Tensor) and each.dtype in _WIDER.values() for each in values):
             return func(*args, **(kwargs or {}))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradviz.measure.gradcheck import private
+from gradviz.measure import internals
 
 
 class Swap:
@@ -15,7 +15,7 @@ class Swap:
         self._attributes = vars(module)
         self._before = dict(self._attributes)
         self._applied: list[dict[str, Any]] = []
-        self._registries = [(each, dict(each.items())) for each in private.registries(module)]
+        self._registries = [(each, dict(each.items())) for each in internals.registries(module)]
 
     def apply(self, stand_in: Callable[[Tensor, bool], Tensor]) -> None:
         """`stand_in` takes a tensor, and whether it is a buffer."""

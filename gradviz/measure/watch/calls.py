@@ -88,6 +88,7 @@ class Calls:
             )
             for root in self._roots
             for module in {root, *_parts(internals.without_wrappers(root))}
+            if not isinstance(module, torch.jit.ScriptModule)  # which takes no hooks
         ]
 
     def remove(self) -> None:
@@ -140,9 +141,7 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if type(child).forward is nn.Module.forward:
             yield from _parts(child)
-        elif not isinstance(child, torch.jit.ScriptModule) and any(
-            True for _ in child.parameters()
-        ):
+        elif next(child.parameters(), None) is not None:
             yield child
 
 

@@ -133,7 +133,9 @@ def executors():
 
     def curves(executor):
         optimizers = {"SGD": torch.optim.SGD, "Adam": lambda p, lr: torch.optim.Adam(p, lr=lr)}
-        result = gradviz.benchmark(optimizers, lrs=[0.01, 0.1], steps=10, executor=executor)
+        result = gradviz.benchmark(
+            optimizers, lrs=[0.01, 0.1], steps=10, executor=executor, progress=False
+        )
         return result.history.drop(columns=["seconds", "step_ms"])
 
     serial = curves(None)

@@ -178,7 +178,8 @@ class StressPlan:
     def gradient_at(self, step: int) -> str:
         """Every tenth step of the endurance run is an edge case, and these take turns."""
         if self.edge_cases and step % 10 == 9:
-            return ("1e6", "1e-6", "0", "±1e3")[step // 10 % 4]
+            large = "random" if self.dtype == "float16" else "1e6"  # which would arrive as inf
+            return (large, "1e-6", "0", "±1e3")[step // 10 % 4]
         return "random"
 
 

@@ -48,7 +48,7 @@ def mebibytes(size: float | None) -> float:
 
 
 def summary(test: StressTest) -> pd.DataFrame:
-    rows = [(run.name, run.name not in test.failed, *_figures(run)) for run in test.runs]
+    rows = [(r.name, r.finished and r.name not in test.failed, *_figures(r)) for r in test.runs]
     return typed(rows, _SUMMARY).set_index("optimizer")
 
 

@@ -35,7 +35,8 @@ def label(name: str, most: int = 22) -> str:
 
 def fixed_figure(height: float) -> Figure:
     """With no layout engine, the axes stay put as a live plot fills, and it draws twice as fast."""
-    return figures.NotebookFigure(figsize=(WIDTH, height), layout="none", facecolor="white")
+    options: dict = {"layout": "none", "facecolor": "white"}  # its stubs lack "none"
+    return figures.NotebookFigure(figsize=(WIDTH, height), **options)
 
 
 def place(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:

@@ -77,9 +77,9 @@ class Runner(ABC):
 def _conditions(job: Job) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(setting.isolated(job.problem.device))
-        if job.threads not in (None, threads := torch.get_num_threads()):
+        if job.threads and job.threads != (threads := torch.get_num_threads()):
             stack.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(job.threads or threads)
+            torch.set_num_threads(job.threads)
         if job.default_dtype != (dtype := torch.get_default_dtype()):
             stack.callback(torch.set_default_dtype, dtype)
             torch.set_default_dtype(job.default_dtype)

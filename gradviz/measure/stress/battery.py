@@ -44,7 +44,7 @@ class Battery:
         )
 
     def run(self, pace: Pace, start: float, end: float) -> None:
-        """Args: start, end: The fractions of the whole job that this battery lies between."""
+        """`start` and `end` are the fractions of the whole job that this battery lies between."""
         plan, name = self._plan, self._known.name
         dtype, device = getattr(torch, plan.dtype), torch.device(plan.device)
         pace.begin(f"{name}: starting", start, start)

@@ -35,8 +35,7 @@ class Weather:
         kind, dtype = self._plan.gradient_at(step), self._subject.dtype
         if kind == "random":
             return (self.noise.view(self._shape) * self._plan.gradient_scale).to(dtype).unbind()
-        # In float16, 1e6 would arrive as inf, which is a different test.
-        size = min(SHOCKS[kind].size or 0.0, torch.finfo(dtype).max)
+        size = SHOCKS[kind].size or 0.0
         edge = torch.full(self._shape, size, dtype=dtype, device=self._subject.device)
         if kind == "±1e3":
             edge.view(len(edge), -1)[:, 1::2] *= -1

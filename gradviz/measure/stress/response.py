@@ -26,12 +26,15 @@ def fresh_response(subject: Subject) -> Tensor:
 
 
 def is_frozen(subject: Subject, twins: list[Driver], used: list[int], fresh: Tensor) -> bool:
-    """Args: used: The positions of the parameters that get gradients."""
+    """`used` has the positions of the parameters that get gradients."""
+    before = twins[0].evaluations
     for gaps in islice(_gaps(subject, twins, used), _MOST_STEPS):
         # A half that a fresh optimizer leaves alone, as one that updates the top k may, is excused.
         moved = (gaps > _LEAST_SHARE * fresh) | ((fresh == 0) & (gaps.sum() > 0))
         if (moved | ~gaps.isfinite()).all():
             return False
+        if twins[0].evaluations - before > _MOST_STEPS:
+            break
     return True
 
 

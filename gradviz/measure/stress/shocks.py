@@ -44,7 +44,7 @@ class Trial:
         return bool(self.result and self.result.outcome == "recovered" and self._before > _SOLVED)
 
     def follow(self, until: int, fresh: Callable[[], Tensor] | None) -> None:
-        """Args: fresh: A fresh optimizer's response. With None, no freeze is looked for."""
+        """`fresh` gives a fresh optimizer's response. With None, no freeze is looked for."""
         if self.result is not None and self.result.settled:
             return
         try:

@@ -139,6 +139,8 @@ class Calls:
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
+        if isinstance(child, torch.jit.ScriptModule):
+            continue
         if type(child).forward is nn.Module.forward:
             yield from _parts(child)
         elif next(child.parameters(), None) is not None:

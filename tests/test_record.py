@@ -260,3 +260,21 @@ def test_the_transformers_trainer_with_lora_and_checkpoints(tmp_path, reentrant)
     assert [t.ok for t in recording.traces] == [True] * 4
     trained = {name for name, p in model.named_parameters() if p.requires_grad}
     assert set(recording.trace.parameters.query("status == 'ok'").index) == trained
+
+
+def test_layer_drop_is_a_note_under_a_name_with_digits():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(8))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = x if torch.rand([]) < 0.5 else x + layer(x)
+            return x
+
+    model = nn.ModuleDict({"wav2vec2": nn.ModuleDict({"encoder": Encoder()})})
+    with gradviz.record():
+        loss = model.wav2vec2.encoder(torch.randn(2, 4)).square().mean()
+    findings = gradviz.trace(loss, model).findings
+    assert [(f.kind, f.severity) for f in findings] == [("disconnected", "note")]

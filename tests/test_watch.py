@@ -359,6 +359,29 @@ def test_an_error_inside_is_reported_once_and_training_goes_on(monkeypatch, capl
     assert len(w.history) == 2 and "ZeroDivisionError" in w.findings[0].message
 
 
+def test_a_nan_loss_with_a_finite_gradient_is_a_note():
+    model = net()
+    with gradviz.watch(model) as w:
+        (loss := F.cross_entropy(model(torch.ones(2, 8)), torch.tensor([-100, -100]))).backward()
+        w.log(loss=loss)
+    assert [(f.kind, f.severity, f.step) for f in w.findings] == [("nonfinite", "note", 0)]
+
+
+def test_a_decoder_that_starts_from_zeros_is_healthy():
+    """As in DETR: its values are all alike, so `q`, `k` and `v`'s weight have nothing to learn."""
+    attention = nn.ModuleDict({name: nn.Linear(8, 8) for name in ("k", "v", "q", "out")})
+    model = nn.ModuleDict({"attention": attention, "head": nn.Linear(8, 1)})
+    optimizer, places = Adam(model.parameters()), torch.randn(5, 8)
+    with gradviz.watch(model, optimizer) as w:
+        for _ in range(30):
+            optimizer.zero_grad()
+            weights = (attention.q(places) @ attention.k(places).T).softmax(1)
+            mixed = attention.out(weights @ attention.v(torch.zeros(5, 8))) + places
+            (model.head(mixed) - 1).square().mean().backward()
+            optimizer.step()
+    w.assert_ok()
+
+
 def test_a_nan_added_by_hand_is_a_finding():
     w = gradviz.watch()
     for value in (1.0, math.nan):

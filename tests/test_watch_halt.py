@@ -88,6 +88,16 @@ def test_spoiled_buffers_are_named():
     assert w.batch[0][0][2].isnan().all()
 
 
+def test_a_fault_in_library_code_cites_the_line_that_called_the_model():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradviz.watch(model, optimizer, replay=True) as w:
+        output = model(torch.full((2, 4), torch.nan))
+        output.sum().backward()
+        optimizer.step()
+    assert w.findings[0].source.startswith("output = model(")
+
+
 def test_a_fault_in_the_loss_is_placed_outside_the_model():
     w = halted("target")
     assert "outside the model" in w.findings[0].message and w.incident.ok

@@ -69,7 +69,7 @@ def benchmark(
             f"Call it as `{_call('measure=' + repr('step'))}`."
         )
     training = measure == "training"
-    chosen = _chosen(workloads)
+    chosen = chosen_workloads(workloads)
     steps = None if steps is None else checked_count("steps", steps, 1, _call("steps=300"))
     if warmup is None:
         warmup = 0 if training else _WARMUP_STEPS
@@ -113,7 +113,7 @@ def _call(argument: str) -> str:
     return f"gradviz.benchmark(torch.optim.Adam, {argument})"
 
 
-def _chosen(workloads: Any) -> list[str | Workload]:
+def chosen_workloads(workloads: Any) -> list[str | Workload]:
     if workloads is None:
         return list(built_in.NAMES)
     many = isinstance(workloads, Iterable) and not isinstance(workloads, str)

@@ -197,6 +197,8 @@ class Trace(Result):
             extent = f" {'from' if kind == 'disconnected' else 'for'} {len(hit):,} of {total}"
             others = sum(each.kind != kind for each in warnings)
             rest = f", with {words.count(others, 'other warning')}" if others else ""
+            if kind == "disconnected" and self._terms and not hit:
+                return f"A loss term is disconnected{rest}."
             return f"{SYMPTOMS.get(kind, kind)}{extent if hit else ''}{rest}."
         if not self.complete:
             return "No fault found in what could be measured."

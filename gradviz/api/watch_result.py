@@ -9,7 +9,7 @@ from gradviz.api.result import PlottedResult
 from gradviz.api.trace_result import Trace
 from gradviz.data import words
 from gradviz.data.finding import Finding, warnings_among
-from gradviz.data.watch.history import UNMEASURED, History, as_numbers
+from gradviz.data.watch.history import FROZEN, MISSING, UNMEASURED, History
 from gradviz.data.watch.watched import Watched
 from gradviz.draw.report import SYMPTOMS
 
@@ -169,8 +169,12 @@ class Watch(PlottedResult):
         history, rows = self._history(), {}
         trends = history.trends()
         for name, column in zip(history.names, history.norms.T, strict=True):
-            if len(norms := as_numbers(column[column != UNMEASURED])):
-                largest = np.fmax.reduce(norms)
-                rows[name] = norms[0], norms[-1], largest, trends.get(name)
+            if len(known := column[(column != UNMEASURED) & (column != FROZEN)]):
+                figures = known[0], known[-1], np.fmax.reduce(known)
+                rows[name] = *map(_shown, figures), trends.get(name)
         table = pd.DataFrame(rows.values(), list(rows), ["first", "last", "largest", "trend"])
         return table.rename_axis("name")
+
+
+def _shown(norm: float) -> str:
+    return "missing" if norm == MISSING else words.number(0.0 if norm < 0 else norm)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from gradviz.data.crash import Crash
 from gradviz.data.finding import Finding
-from gradviz.data.stress_crash import Crash
 
 Measure = Literal["training", "step"]
 Ending = Literal["running", "done", "diverged", "error", "timeout", "memory"]

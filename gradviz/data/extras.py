@@ -9,7 +9,8 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{purpose} needs {error.name}, which is not installed. In your clone of gradviz, "
-            f'run: pip install ".[{extra}]"',
+            f"{purpose} needs the extra `{extra}`, since {error.name} cannot be imported. In a "
+            f'clone of gradviz, run: pip install ".[{extra}]". With no clone, give pip '
+            f'"gradviz[{extra}] @ git+URL", with the URL that you installed from.',
             name=error.name,
         ) from None

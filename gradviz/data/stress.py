@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from gradviz.data.crash import Crash
 from gradviz.data.finding import Finding
-from gradviz.data.stress_crash import Crash
 
 Outcome = Literal["recovered", "unrecovered", "frozen", "nonfinite", "error"]
 Start = Literal["warm", "cold"]

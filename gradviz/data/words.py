@@ -39,6 +39,8 @@ def count(amount: int, noun: str, plural: str = "") -> str:
 
 
 def percent(share: float) -> str:
+    if 0 < share < 0.01:
+        return "under 1%"
     return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 

@@ -8,7 +8,7 @@ from gradviz.data import words
 from gradviz.data.benchmark import Benchmarked, BenchmarkPlan, Run, best_trial
 from gradviz.data.benchmark_standings import Entry, entries, ranking, within_noise
 from gradviz.data.finding import Finding
-from gradviz.diagnose.stress_wording import crash_finding, joined
+from gradviz.diagnose.optimizer_wording import crash_finding, joined
 
 _ORDER = (
     *("error", "diverged", "missed_target", "unfinished", "timeout"),

@@ -201,7 +201,9 @@ def _skipped(parameters: list[Parameter]) -> Finding:
 
 def _container(module: str) -> set[str]:
     """Where the loop over numbered layers can be: `encoder`, for `encoder.layers.3.fc`."""
-    layers = re.sub(r"\.?\d.*", "", module)
+    # A name may hold digits too, as `wav2vec2` does, so a part that is all digits goes first.
+    numbered = r"(^|\.)\d+(\.|$).*" if any(map(str.isdigit, paths.split(module))) else r"\.?\d.*"
+    layers = re.sub(numbered, "", module)
     return {layers, paths.parent(layers)}
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradviz.data import dtypes, words
+from gradviz.data.crash import Crash
 from gradviz.data.finding import Finding
 from gradviz.data.stress import ORDINARY_LIMIT, SHOCKS, Shocked, Stressed, StressPlan, StressTest
-from gradviz.data.stress_crash import Crash
-from gradviz.diagnose.stress_wording import crash_finding, joined, merged
+from gradviz.diagnose.optimizer_wording import crash_finding, joined, merged
 
 _ORDER = ("error", "nonfinite", "frozen", "leak", "resume", "timeout", "unrecovered", "adapted")
 _SURE_STEPS = 400  # of growth; before that, a window may still be filling

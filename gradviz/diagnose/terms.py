@@ -24,7 +24,7 @@ def judge_terms(terms: Sequence[Term]) -> Iterator[Finding]:
                 "warning" if term.value else "note",
                 f"The loss term `{term.name}`, of value {number(term.value)}, has no path to any "
                 "parameter.",
-                "Look for an `.item()`, `detach` or `no_grad` in it.",
+                "Look for an `.item()`, `detach` or `no_grad` in it. Leave a metric out.",
             )
     pulling = [term for term in terms if term.cosines]
     for term in pulling:

@@ -133,7 +133,7 @@ def _name_ticks(axes: Axes, names: list[str]) -> None:
     inner = names[1:-1]
     shared = reduce(paths.common, map(paths.parent, inner)) if len(inner) > 1 else ""
     short = [paths.relative(names[x], shared) for x in places]
-    short = [name if len(name) <= 26 else f"{name[:25]}…" for name in short]
+    short = [name if len(name) <= 26 else f"…{name[-25:]}" for name in short]
     slant = {"rotation": 20, "ha": "right"} if max(map(len, short)) > 10 else {}
     axes.set_xticks(places, map(literal, short), **slant)  # type: ignore[arg-type]
 

@@ -16,7 +16,7 @@ from matplotlib.transforms import Affine2D
 
 from gradviz.data.stress import SHOCKS, STARTS, Shocked, StressTest
 from gradviz.data.stress_tables import MIB
-from gradviz.draw import stress_parts as parts
+from gradviz.draw import optimizer_parts as parts
 from gradviz.draw import theme
 
 # Each outcome has a mark as well as a colour.

@@ -216,5 +216,5 @@ def _power(decade: int) -> str:
     return f"{10.0**decade:g}" if -2 <= decade <= 2 else f"1e{decade}"
 
 
-def _shortened(label: str, most: int = 28) -> str:
+def _shortened(label: str, most: int = 26) -> str:
     return label if len(label) <= most else "…" + label[1 - most :]

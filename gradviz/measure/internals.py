@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # torch's own annotation covers little of what a node offers.
 AutogradNode = Any
@@ -350,3 +351,21 @@ def flatten(
 def registries(module: nn.Module) -> tuple[Any, Any]:
     """The mappings that a module looks its own parameters and buffers up in."""
     return module._parameters, module._buffers
+
+
+class ResultsSeen(TorchDispatchMode):
+    """Shows `see` what each operation of this thread returns, below autograd."""
+
+    def __init__(self, see: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._see(result)
+        return result
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors refuse a tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()

@@ -5,7 +5,8 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -19,6 +20,7 @@ _GRADVIZ = str(Path(__file__).parents[1]) + os.sep
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _adopted: dict[str, str] = {}
+_stand_ins: list[tuple[FrameType | None, Place | None]] = []
 
 
 def is_gradviz(file: str) -> bool:
@@ -65,11 +67,23 @@ class Places:
         frame = users_frame()
         if frame is None:
             return None
+        if _stand_ins and _stand_ins[-1][0] is frame:
+            return _stand_ins[-1][1]
         key = file, line = frame.f_code.co_filename, frame.f_lineno
         if key not in self._known:
             text = linecache.getline(file, line, frame.f_globals).strip()
             self._known[key] = Place(file, line, text, cite(file, line))
         return self._known[key]
+
+
+@contextmanager
+def standing_at(place: Place | None) -> Iterator[None]:
+    """Cite `place` for the user's line that is running now, as when a replay interrupts it."""
+    _stand_ins.append((users_frame(), place))
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
 
 
 def cite(file: str, line: int) -> str:

@@ -3,7 +3,7 @@
 from numbers import Real
 from typing import Any
 
-from gradviz.api.benchmarking import _chosen as chosen_workloads
+from gradviz.api.benchmarking import chosen_workloads
 from gradviz.data.workload import Workload
 from gradviz.measure.source import variable_name
 from gradviz.panels._call import Call, checked_options

@@ -1,5 +1,6 @@
 """The bounded record that a watcher writes as the run goes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,6 +67,7 @@ class Ledger:
         self.outbreaks: list[Outbreak] = []
         self.next_step = self.passes = self.written = 0
         self.revision = 0  # rises with every change
+        self._bad_loss: tuple[int, float] | None = None
         self._places: dict[str, int] = {}
         self._logged: dict[str, int] = {}
         self._steps = Window(self.span, 1, 0, STEP)
@@ -106,6 +108,9 @@ class Ledger:
         self._values.widen(len(self._logged))
         if (row := self._row(step)) is not None:
             self._values.rows[row, at] = value
+            bad = name == "loss" and not math.isfinite(value)
+            if bad and not self._bad_loss and np.isfinite(self._steps.rows["total_norm"][row, 0]):
+                self._bad_loss = step, value
         self.revision += 1
 
     def write_added(self, step: int, name: str, norm: float) -> None:
@@ -128,7 +133,7 @@ class Ledger:
     def clear(self) -> None:
         for window in (self._steps, self._norms, self._values, self._sampled, self._samples):
             window.clear()
-        self.outbreaks = []
+        self.outbreaks, self._bad_loss = [], None
         self.written = 0
         self.revision += 1
 
@@ -153,6 +158,7 @@ class Ledger:
             self.passes,
             closed,
             failure,
+            self._bad_loss,
         )
 
     def _row(self, step: int) -> int | None:

@@ -87,3 +87,4 @@ class Run:
     passes: int = 0
     closed: bool = False
     failure: str = ""
+    first_bad_loss: tuple[int, float] | None = None  # logged NaN, unlike not logged

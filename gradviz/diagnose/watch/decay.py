@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from gradviz.data import paths
 from gradviz.data.finding import Finding
 from gradviz.data.words import number, subject
 from gradviz.diagnose.watch.series import LASTING, Series, finding, trailing
@@ -33,7 +34,8 @@ def starved(series: Series) -> Iterator[Finding]:
     first = int(live.argmax())
     if not weak[first]:
         return
-    if not (fallen[0] or recent[first] < _STARVED * strongest or _fades_with_depth(series, live)):
+    lost = recent[first] < _STARVED * strongest and not _is_a_branch(series, first, live & ~weak)
+    if not (fallen[0] or lost or _fades_with_depth(series, live)):
         return
     start = len(series) - int(trailing(shares[:, 0] < 0.1 * best[0])) if fallen[0] else 0
     names = series.names(~series.strays & (recent > 0) & (recent < 10 * _FALL * strongest))
@@ -45,6 +47,13 @@ def starved(series: Series) -> Iterator[Finding]:
     )
     fix = f"Look for saturated activations or too small an initial scale between them. {_TRACE}"
     yield finding("vanishing", message, fix, names, step)
+
+
+def _is_a_branch(series: Series, at: int, strong: np.ndarray) -> bool:
+    """Named siblings inside a block may run side by side, as attention's projections do."""
+    block, _, layer = paths.parent(series.run.history.names[at]).rpartition(".")
+    siblings = (name for name in series.names(strong) if paths.within(name, block))
+    return bool(block) and not layer.isdigit() and any(siblings)
 
 
 def _fades_with_depth(series: Series, live: np.ndarray) -> bool:

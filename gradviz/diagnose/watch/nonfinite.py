@@ -45,6 +45,7 @@ def nonfinite(run: Run) -> Iterator[Finding]:
     if all(each.severity == "note" for each in told.values()):
         yield from _lost_steps(run)
         yield from _among_added(run)
+        yield from _in_the_loss_alone(run)
 
 
 def describe(outbreak: Outbreak) -> Finding:
@@ -103,6 +104,17 @@ def _what_happened(outbreak: Outbreak) -> str:
         return f"{lasted}, and cleaning it before each update only hides that"
     scale = words.number(outbreak.scale)
     return f"{lasted}, so the loss scaler skipped every step and its scale fell to {scale}"
+
+
+def _in_the_loss_alone(run: Run) -> Iterator[Finding]:
+    if run.first_bad_loss is not None:
+        step, value = run.first_bad_loss
+        message = (
+            f"At step {step:,} the logged loss was {words.number(value)}, though the gradient "
+            "was finite."
+        )
+        fix = "Look for a batch with no target, whose mean is 0/0."
+        yield finding("nonfinite", message, fix, (), step, "note")
 
 
 def _among_added(run: Run) -> Iterator[Finding]:

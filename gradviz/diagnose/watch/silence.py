@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradviz.data import paths
 from gradviz.data.finding import Finding
 from gradviz.data.watch.history import MISSING, UNREACHED
 from gradviz.data.words import subject, verb
@@ -23,8 +24,7 @@ def blocked(series: Series) -> Iterator[Finding]:
     for start, chosen in _lasting(series, zero, active):
         names, step = series.names(chosen), series.steps[start]
         earlier = np.maximum(series.norms[:start, chosen], 0).max(initial=0)
-        # A bias that cancels out of the loss has nothing to learn.
-        matters = (chosen & series.matrices).any() or earlier > 1e-3 * series.level.max()
+        matters = _is_a_layer(series, chosen) or earlier > 1e-3 * series.level.max()
         if start:
             message = f"Since step {step:,} the gradient of {subject(names)} is exactly zero."
             fix = f"Units behind them have probably died: lower the learning rate. {_RECORD}"
@@ -66,6 +66,15 @@ def _lasting(
         needed = max(LASTING, 5 * pause, 3 * LASTING if pause > 1 else 0)
         chosen[at] = counted[start:].sum() >= needed
     yield from by_onset(chosen, len(series) - length)
+
+
+def _is_a_layer(series: Series, silent: np.ndarray) -> bool:
+    """A bias that cancels out has nothing to learn, nor has an inner weight whose input is zero."""
+    heard = {paths.parent(name) for name in series.names(series.recent > 0)}
+    if any(paths.parent(name) not in heard for name in series.names(silent & series.matrices)):
+        return True
+    trainable = series.matrices & (series.norms[-1] >= 0)
+    return bool(trainable.any() and silent[trainable.argmax()])
 
 
 def _is_handover(series: Series, start: int) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from gradviz.data.benchmark import Task
 from gradviz.data.workload import Layer, Recipe, Workload
 from gradviz.measure.benchmark.job import Problem
-from gradviz.measure.optimizers import private, setting
+from gradviz.measure.optimizers import setting
 
 _SEED = 1
 
@@ -54,7 +54,7 @@ def layers_of(workload: Workload) -> tuple[tuple[Layer, ...], torch.device]:
         first = list(islice(workload.batches(_SEED), 1))
         if not first:
             raise ValueError(f"The batches(seed) of `{workload.name}` gave no batch. Yield some.")
-        loss = workload.loss(model, private.moved(first[0], device))
+        loss = workload.loss(model, setting.moved(first[0], device))
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     layers = []
     for p, gradient in zip(parameters, gradients, strict=True):

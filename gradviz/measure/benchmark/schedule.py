@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from dataclasses import replace
 
-import cloudpickle
 import torch
 
 from gradviz.data.benchmark import TUNING_SEED, BenchmarkPlan, Run, best_trial
-from gradviz.data.stress_crash import Crash
+from gradviz.data.crash import Crash
 from gradviz.data.ticks import Tick
+from gradviz.measure import shipping
 from gradviz.measure.benchmark.job import Job, Problem, Runner
 from gradviz.measure.benchmark.stepping import Stepping
 from gradviz.measure.benchmark.training import Training
@@ -134,7 +134,7 @@ def _runner(job: Job) -> Runner:
 def _submit(executor: Executor, job: Job) -> Future[Run]:
     try:
         # A process pool's own pickle refuses lambdas, and classes defined in a notebook.
-        packed = cloudpickle.dumps(replace(job, threads=1))
+        packed = shipping.dumps(replace(job, threads=1))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"`{job.optimizer}` or `{job.problem.task.name}` cannot be sent to a worker ({error}). "

@@ -13,7 +13,7 @@ from gradviz.data.benchmark import Ending, Run
 from gradviz.data.workload import Workload
 from gradviz.measure.benchmark import weighing
 from gradviz.measure.benchmark.job import Job, Runner
-from gradviz.measure.optimizers import factories, private, setting
+from gradviz.measure.optimizers import factories, setting
 from gradviz.measure.optimizers.crashes import Crashed, blamed
 from gradviz.measure.optimizers.driver import Driver, all_finite, find_needs
 from gradviz.measure.optimizers.pace import Pace
@@ -161,7 +161,7 @@ def _endless(workload: Workload, seed: int, device: torch.device) -> Iterator[An
         empty = True
         for batch in source:
             empty = False
-            yield batch if device.type == "cpu" else private.moved(batch, device)
+            yield batch if device.type == "cpu" else setting.moved(batch, device)
         if empty:
             raise ValueError("batches(seed) gave no batch")
         if isinstance(source, Iterator):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from gradviz.data.stress_crash import Crash
+from gradviz.data.crash import Crash
 from gradviz.measure.source import is_gradviz
 
 _TORCH = Path(torch.__file__).parent

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradviz.measure.optimizers import private
+from gradviz.measure import internals
 
 
 class Ledger:
@@ -33,7 +33,7 @@ class Ledger:
     def watching(self) -> Iterator[None]:
         """`peak` is that of the latest such block."""
         self.peak = self.bytes
-        with private.ResultsSeen(self.add):
+        with internals.ResultsSeen(self.add):
             yield
 
     def add(self, result: Any) -> None:
@@ -43,7 +43,7 @@ class Ledger:
                 if id(storage) not in self._alive:
                     self._enter(storage, storage.nbytes())
             elif result.is_sparse:
-                self.add(private.sparse_parts(result))
+                self.add(internals.sparse_parts(result))
         elif isinstance(result, list | tuple):
             for each in result:
                 self.add(each)

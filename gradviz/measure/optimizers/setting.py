@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradviz.measure import restore
+from gradviz.measure import internals, restore
 from gradviz.measure.optimizers.ledger import Ledger
 
 
@@ -35,6 +35,10 @@ def seed_all(seed: int, device: torch.device) -> None:
             torch.cuda.manual_seed(seed)
     elif device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    return internals.map_tensors(lambda tensor: tensor.to(device), batch)
 
 
 def random_state(device: torch.device) -> bytes:

@@ -8,8 +8,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from gradviz.data.crash import Crash
 from gradviz.data.stress import SHOCKS, Outcome, Shocked, Start
-from gradviz.data.stress_crash import Crash
 from gradviz.measure.optimizers import factories, holdings
 from gradviz.measure.optimizers.crashes import Crashed
 from gradviz.measure.optimizers.driver import Driver

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradviz.data.graph import Place
 from gradviz.data.watch.history import is_nonfinite
-from gradviz.measure import internals, restore
+from gradviz.measure import internals, restore, source
 from gradviz.measure.heap import own_hook
 from gradviz.measure.watch.meter import Reading, settle
 from gradviz.measure.watch.passes import Guard
@@ -30,6 +31,7 @@ class Call:
     randomness: list[Callable[[], object]]  # each sets one generator back
     autocast: dict[str, torch.dtype]
     devices: set[torch.device]
+    place: Place | None
 
     @contextmanager
     def repeated(self, model: list[nn.Module]) -> Iterator[Callable[[], Any]]:
@@ -41,6 +43,7 @@ class Call:
             stack.enter_context(restore.buffers_kept(model))
             stack.enter_context(restore.gradients_kept(parameters.values()))
             stack.enter_context(torch.enable_grad())
+            stack.enter_context(source.standing_at(self.place))
             for set_back in self.randomness:
                 set_back()
             # Copies, since the model may change its inputs in place.
@@ -78,7 +81,7 @@ class Calls:
         self._current: deque[Call] = deque(maxlen=_MOST_CALLS)
         self._passes: deque[tuple[list[Call], list[Reading]]] = deque(maxlen=_MOST_CALLS)
         self._called_whole: set[int] = set()
-        self._ended = False
+        self._places, self._ended = source.Places(), False
         # Where the model itself is never called, as with a `training_step`, its parts are.
         self._handles = [
             own_hook(
@@ -134,7 +137,8 @@ class Calls:
             for kind in {device.type for device in devices}
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         }
-        self._current.append(Call(module, args, kwargs, _randomness(devices), autocast, devices))
+        random_state, place = _randomness(devices), self._places.here()
+        self._current.append(Call(module, args, kwargs, random_state, autocast, devices, place))
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradviz.data.crash import Crash
 from gradviz.data.finding import Finding
-from gradviz.data.stress_crash import Crash
 
 
 def joined(parts: Sequence[str]) -> str:

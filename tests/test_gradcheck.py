@@ -289,3 +289,11 @@ def test_cuda_locates_one_element_among_a_million():
     fn, _ = counted(1.01, 765_432)
     r = gradviz.gradcheck(fn, torch.rand(10**6, device="cuda"))
     assert list(r.mismatches["index"]) == [(765_432,)]
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_the_middle_of_a_tie_is_no_failure_unless_the_shares_are_wrong(size):
+    x = torch.cat([torch.ones(3), torch.linspace(-3, 5, size - 3)])
+    assert gradviz.gradcheck(torch.median, x).findings[0].kind == "kink"
+    doubled = gradviz.gradcheck(lambda x: 2 * x.median() - x.median().detach(), x[:3])
+    assert doubled.verdict == "failed"

@@ -92,10 +92,10 @@ def test_a_fault_in_library_code_cites_the_line_that_called_the_model():
     model = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters())
     with gradviz.watch(model, optimizer, replay=True) as w:
-        output = model(torch.full((2, 4), torch.nan))
+        output, line = model(torch.full((2, 4), torch.nan)), sys._getframe().f_lineno
         output.sum().backward()
         optimizer.step()
-    assert w.findings[0].source.startswith("output = model(")
+    assert f"test_watch_halt.py:{line} " in w.findings[0].message
 
 
 def test_a_fault_in_the_loss_is_placed_outside_the_model():

@@ -63,6 +63,8 @@ def _kink(check: InputCheck, names: str) -> Words:
         sides = f"the backward pass picks {ours} and the reference {theirs}"
     elif math.isinf(point.gap):
         sides = "the output jumps there"
+    elif not point.gap:
+        sides = "it has a slope only together with its equals"
     else:
         # The middle is measured too coarsely to leave an exact zero on one side.
         slopes = (point.numerical - point.gap / 2, point.numerical + point.gap / 2)

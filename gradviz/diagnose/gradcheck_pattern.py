@@ -63,7 +63,8 @@ def _common_factor(wrong: list[Point], check: InputCheck) -> float | None:
     if not math.isfinite(middle) or middle == 0:
         return None
     if len(ratios) == 1:  # any one number is some multiple of another
-        return middle if abs(middle + 1) < 1e-4 or abs(abs(middle) - 1) < 0.2 else None
+        slight = abs(abs(middle) - 1) < 0.2 and (check.only or check.whole)
+        return middle if abs(middle + 1) < 1e-4 or slight else None
     spread = min(abs(middle - 1) / 10, abs(middle) / 50)
     alike = sum(abs(ratio - middle) <= spread for ratio in ratios)
     enough = len(ratios) if check.whole and check.precision == "float64" else 0.9 * len(ratios)

@@ -104,7 +104,10 @@ def _error(plan: StressPlan, run: Stressed) -> Finding | None:
     if severity == "note":
         fix = "If that is not on purpose, skip such steps."
     elif first in ("missing", "all missing", "unused"):
-        fix = "Skip each parameter whose `.grad` is None, and make its state when it first has one."
+        fix = (
+            "Skip each parameter whose `.grad` is None, and make its state when it first has one. "
+            "Allow for a step in which none has."
+        )
     else:
         fix = "Make `step()` handle that gradient: the line shown is where it failed."
         fix = (

@@ -67,6 +67,7 @@ def sweep(bench: Bench, which: Sequence[int], effort: Effort) -> Iterator[tuple[
                 done[at] = check_elements(survey, whole_curve)
             else:
                 done[at] = Search(survey, generator(bench, at), frugal).run(leads, whole_curve)
+            done[at] = _unless_tied(bench, at, done[at])
         yield at, done[at]
     yield from at_ties(bench, {at: each for at, each in done.items() if each.status == "kink"})
 
@@ -92,6 +93,21 @@ def _in_groups(bench: Bench, large: list[int], brief: bool) -> Iterator[tuple[in
             cleared = cleared_together(bench, group, generator(bench, size, group[0]))
             left = [at for at in left if at not in cleared]
             yield from cleared.items()
+
+
+def _unless_tied(bench: Bench, at: int, check: InputCheck) -> InputCheck:
+    """In the midst of a tie, as of a median, no element has a slope alone, but together they do."""
+    wrong, values = check.elements("differs"), bench.subject.slots[at].values
+    if check.status != "differs" or not wrong or any(point.numerical for point in wrong):
+        return check
+    shared = values[[point.position for point in wrong]]
+    if not np.isin(shared, values[directions.repeated_values(values)]).all():
+        return check
+    line = directions.tied_line(bench, [at], generator(bench, at, 0, 0), bool((shared == 0).any()))
+    if line is None or read(line).status != "agrees":
+        return check
+    points = [replace(p, status="kink") if p.status == "differs" else p for p in check.points]
+    return replace(check, status="kink", points=tuple(points), region=None, max_error=math.nan)
 
 
 def at_ties(bench: Bench, kinked: dict[int, InputCheck]) -> Iterator[tuple[int, InputCheck]]:

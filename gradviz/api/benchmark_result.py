@@ -59,4 +59,5 @@ class Benchmark(PlottedResult):
 
     def _brief_table(self) -> pd.DataFrame:
         table = self.summary[_BRIEF[self._content.plan.measure]]
-        return table.set_axis([f"{workload}: {name}" for workload, name in table.index])
+        labels = [f"{workload}: {name}" for workload, name in table.index]
+        return table.set_axis(labels).rename_axis("run")

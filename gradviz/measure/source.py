@@ -102,6 +102,16 @@ def cell_name(file: str) -> str | None:
 def adopt_cell(file: str, name: str, lines: list[str]) -> None:
     """Know a cell of the kernel that this process works for."""
     _adopted[file] = name
+    _remember(file, lines)
+
+
+def run_text(text: str, name: str, scope: dict[str, Any]) -> None:
+    """Execute it so that findings can cite its lines, under this name."""
+    _remember(name, text.splitlines(keepends=True))
+    exec(compile(text, name, "exec"), scope)
+
+
+def _remember(file: str, lines: list[str]) -> None:
     linecache.cache[file] = sum(map(len, lines)), None, lines, file
 
 

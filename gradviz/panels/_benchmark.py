@@ -12,6 +12,7 @@ from gradviz.panels._frame import JobPanel
 from gradviz.panels._optimizers import OptimizerTicks
 from gradviz.workloads import DOMAINS
 
+_FEW_RATES = 0.001, 0.01, 0.1, 1  # so that a first Run is short
 _MEASURES = {"training": "training", "step cost": "step"}
 
 
@@ -41,7 +42,7 @@ class BenchmarkPanel(JobPanel):
         }
         self._options = options
         self._optimizers = OptimizerTicks(optimizers, "benchmark", ["SGD", "Adam"])
-        lrs = options.pop("lrs", None)
+        lrs = options.pop("lrs", _FEW_RATES if optimizers is None else None)
         fields = {
             "optimizers": self._optimizers,
             "workloads": Ticks("Workloads", {"": self._own, **groups}, self._order),

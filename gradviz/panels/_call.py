@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 import gradviz
+from gradviz.measure import source
 
+_IMPORTS = "import torch, gradviz"
 _WIDTH = 88
 
 
@@ -46,11 +48,11 @@ class Call:
         line = f"gradviz.{self.verb}({', '.join(self.arguments)})"
         if len(line) > _WIDTH:
             line = f"gradviz.{self.verb}(\n" + "".join(f"    {a},\n" for a in self.arguments) + ")"
-        return "\n".join(["import torch, gradviz", *self.setup, line])
+        return "\n".join([_IMPORTS, *self.setup, line])
 
     def __call__(self, progress: Callable[[Any], None]) -> Any:
-        scope = {"torch": torch, "gradviz": gradviz, **self.names, "_progress": progress}
-        exec("\n".join(self.setup), scope)
+        scope = {**self.names, "_progress": progress}
+        source.run_text("\n".join([_IMPORTS, *self.setup]), "example", scope)
         return eval(f"gradviz.{self.verb}({', '.join(self.arguments)}, progress=_progress)", scope)
 
 

@@ -38,7 +38,7 @@ def heading(title: str, text: str) -> ipywidgets.HTML:
 def trouble(text: str) -> str:
     headline, _, details = text.partition("\n")
     more = f"<pre>{escape(details)}</pre>" if details.strip() else ""
-    return f'<div class="gradviz-trouble mathjax_ignore"><b>{escape(headline)}</b>{more}</div>'
+    return f'<div class="gradviz-trouble mathjax_ignore">{html.prose(headline)}{more}</div>'
 
 
 def code_box(code: str) -> str:
@@ -161,10 +161,13 @@ class JobPanel(Keepsake):
             self._job.stop()
 
     def _show(self, state: State) -> None:
-        if state.phase == "starting" or (state.is_over and state.result is None):
+        blank = state.phase == "failed" or state.result is None
+        if blank:
             self._findings.value = self._trouble.value = ""
             self._verdict.value = "" if state.is_over else "&nbsp;"
             self._image.add_class("gradviz-stale")
+            if state.is_over:
+                self._image.layout.display = "none"
         if state.phase == "starting":
             self._run.disabled, self._stop.disabled = True, False
         self._bar.value = state.fraction
@@ -173,7 +176,7 @@ class JobPanel(Keepsake):
             self._status.value = escape(_status(state))
         error = state.error
         try:
-            if state.result is not None and (state.is_over or time.monotonic() >= self._next_frame):
+            if not blank and (state.is_over or time.monotonic() >= self._next_frame):
                 self._paint(state)
         except Exception as drawing_error:
             error = error or f"The result could not be drawn: {drawing_error!r}"
@@ -200,7 +203,9 @@ class JobPanel(Keepsake):
         self._verdict.value = html.headline(
             verdict, result.ok if state.phase == "finished" else None
         )
-        self._findings.value = html.card("", findings, []) + html.table(result._brief_table())
+        self._findings.value = html.card("", findings, [], most=3) + html.table(
+            result._brief_table()
+        )
         if state.is_over:
             image = Image("The panel's last plot", picture)
             self._leave_behind(html.card(result._verdict(), result.findings, [image]), repr(result))

@@ -9,6 +9,7 @@ from gradviz.api.keepsake import Keepsake
 from gradviz.api.trace_result import Trace
 from gradviz.draw import html
 from gradviz.measure import restore
+from gradviz.measure.source import run_text
 from gradviz.panels._fields import choice, slider, switch
 from gradviz.panels._frame import classed, code_box, drawing, heading
 
@@ -72,7 +73,7 @@ class Playground(Keepsake):
     def _retrace(self) -> None:
         scope: dict[str, Any] = {}
         with restore.randomness_kept([]):
-            exec(f"import torch\n{self.source()}", scope)
+            run_text(f"import torch\n{self.source()}", "playground", scope)
             self.result = traced_harmlessly(scope["model"], scope["loss_fn"])
         with drawing:
             images, trouble = self.result._images()

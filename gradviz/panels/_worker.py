@@ -87,7 +87,7 @@ def _explained(error: BaseException) -> str:
     headline = "".join(traceback.format_exception_only(error))
     if (source := sys.modules.get("gradviz.measure.source")) is None:
         return headline
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = traceback.extract_tb((error.__cause__ or error.__context__ or error).__traceback__)
     users = [f for f in frames if source.is_users(f.filename) and f.line]
     places = (f"{source.cite(f.filename, f.lineno)}: {f.line}" for f in users[-6:])
     return headline + "\n".join(places)

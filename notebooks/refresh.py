@@ -5,6 +5,7 @@ GitHub runs no widgets and drops a card's pictures, so each card is stored as on
 
 import base64
 import io
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -33,7 +34,8 @@ def flattened(outputs, page):
             picture = small(page.locator("main").screenshot())
             output.data = {"image/png": picture, "text/plain": data["text/plain"]}
         if "text" in output:
-            output.text = output.text.rpartition("\r")[2]  # less the progress bar
+            # What is left of a progress bar has no end of line.
+            output.text = re.sub(r"[^\n]*\r|[^\n]*\Z", "", output.text)
         if output.get("text") != "" and "application/vnd.jupyter.widget-view+json" not in data:
             yield output
 

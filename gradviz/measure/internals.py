@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import cache
-from types import CodeType, FrameType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ AutogradNode = Any
 
 _RAW = "_raw_saved_"
 _SAVED = "_saved_"
-_SLOTS_ARE_OPEN = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # from torch 2.10
 
 
 def sequence_number(node: AutogradNode) -> int:
@@ -54,50 +53,11 @@ def _attributes(kind: type, prefix: str) -> tuple[str, ...]:
 
 def _saved_slots(node: AutogradNode) -> Iterator[tuple[str, Any]]:
     for name in _attributes(type(node), _RAW):  # type: ignore[arg-type]
-        slot = getattr(node, _RAW + name) if _SLOTS_ARE_OPEN else _opened(node, name)
+        slot = getattr(node, _RAW + name)
         if isinstance(slot, tuple):
-            yield from (
-                (f"{name}{index}", each) for index, each in enumerate(slot) if each is not None
-            )
+            yield from ((f"{name}{index}", each) for index, each in enumerate(slot))
         elif slot is not None:
             yield name, slot
-
-
-class _HookEntered(Exception):
-    """Ends an unpack hook before its first line, and stands for it afterwards."""
-
-    def __init__(self, frame: FrameType) -> None:
-        self.__qualname__, self.nonlocals = frame.f_code.co_qualname, dict(frame.f_locals)
-
-
-def _opened(node: AutogradNode, name: str) -> Any:
-    """What a slot tells from torch 2.10 on. Before that, it shows only by being unpacked."""
-
-    def stop(frame: FrameType, event: str, _: object) -> None:
-        if event == "call":
-            raise _HookEntered(frame)
-
-    def slot(tensor: Tensor | None = None, hook: object = None) -> SimpleNamespace | None:
-        data = None if tensor is None else tensor.detach()
-        return None if data is hook is None else SimpleNamespace(data=data, unpack_hook=hook)
-
-    attribute = "saved_tensors" if custom_function(node) else _SAVED + name
-    profiled = sys.getprofile() is not None
-    try:
-        try:
-            if not profiled:
-                sys.setprofile(stop)
-            saved = getattr(node, attribute)
-        finally:
-            if not profiled:
-                sys.setprofile(None)
-    except _HookEntered as hook:
-        return slot(hook=hook.with_traceback(None))
-    except RuntimeError as error:
-        if "inplace operation" not in str(error):
-            raise
-        return SimpleNamespace(data=(), unpack_hook=None)  # there, but not to be trusted
-    return tuple(map(slot, saved)) if isinstance(saved, tuple) else slot(saved)
 
 
 def saved_state(node: AutogradNode) -> tuple[bool | None, list[Callable[..., Any]]]:
@@ -234,16 +194,14 @@ def is_sharding_node(node: AutogradNode) -> bool:
     return "fsdp" in getattr(custom_function(node), "__module__", "")
 
 
-def can_unpack_twice(hook: Any) -> bool:
+def can_unpack_twice(hook: Callable[..., Any]) -> bool:
     name = getattr(hook, "__qualname__", "")
     if name.startswith("save_on_cpu."):
         return True
     if not name.startswith("_checkpoint_hook."):
         return False
     # A selective checkpoint hands out each cached result once.
-    frame = (hook if isinstance(hook, _HookEntered) else inspect.getclosurevars(hook)).nonlocals[
-        "frame"
-    ]
+    frame = inspect.getclosurevars(hook).nonlocals["frame"]
     cells = dict(
         zip(frame.recompute_fn.__code__.co_freevars, frame.recompute_fn.__closure__, strict=True)
     )

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gradviz.api.vigil import Vigil
     from gradviz.api.watch_result import Watch
 
-_SHARE = 0.06  # of the run's time
+_SHARE = 0.04  # of the run's time
 
 
 class LiveView(Keepsake):

@@ -5,10 +5,10 @@ Each ratio comes from one process, in which the contenders take turns on the sam
 
 import sys
 import time
-import tracemalloc
 from contextlib import nullcontext
 
 import numpy as np
+import psutil
 import torch
 
 import gradviz
@@ -61,7 +61,7 @@ def live():
             with gradviz.watch(model, optimizer) as w:
                 if showing:
                     w.live()
-                times.append(timed(step, 1500))
+                times.append(timed(step, 1000))
         ratios.append(times[1] / times[0])
     print(f"live() over watch alone: {np.median(ratios):.2f}x")
 
@@ -70,14 +70,13 @@ def memory():
     model = torch.nn.Linear(8, 8)
     optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(8)
     with gradviz.watch(model, optimizer) as w:
-        tracemalloc.start()
         for step in range(1, 100_001):
             optimizer.zero_grad()
             (loss := (model(x) - torch.randn(8)).square().mean()).backward()
             optimizer.step()
             w.log(loss=loss)
             if step % 20_000 == 0:
-                print(f"step {step:,}: {tracemalloc.get_traced_memory()[0] / 2**20:.2f} MiB held")
+                print(f"step {step:,}: {psutil.Process().memory_info().rss / 2**20:.1f} MiB")
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def _unless_tied(bench: Bench, at: int, check: InputCheck) -> InputCheck:
     wrong, values = check.elements("differs"), bench.subject.slots[at].values
     if check.status != "differs" or not wrong or any(point.numerical for point in wrong):
         return check
-    shared = values[[point.position for point in wrong]]
+    shared = values[np.array([point.position for point in wrong])]
     if not np.isin(shared, values[directions.repeated_values(values)]).all():
         return check
     line = directions.tied_line(bench, [at], generator(bench, at, 0, 0), bool((shared == 0).any()))

@@ -72,7 +72,9 @@ def evaluate(page, code):
         code,
     )
     command(page, "notebook:run-cell")
-    return page.locator(".jp-Cell.jp-mod-active .jp-OutputArea-output").inner_text().strip()
+    output = page.locator(".jp-Cell.jp-mod-active .jp-OutputArea-output")
+    expect(output).not_to_be_empty()  # JupyterLab fills in the text a moment after the box
+    return output.text_content().strip()
 
 
 @pytest.mark.parametrize("name", JOBS)
